@@ -46,6 +46,12 @@ def copies(size, target):
             yield checked_call(job, Candidate("x86.movement", config))
 
 
+def warm_ms(job, call):
+    """The L3 cache takes many calls to give up the previous turn's tensors."""
+    trial.time_call(job, call, TURN_MS)
+    return statistics.median(trial.time_call(job, call, TURN_MS))
+
+
 def main(log, glob="move.*"):
     target = describe("x86", None)
     workloads = select(load_workloads([Path(__file__).with_suffix(".yaml")]), (glob,))
@@ -53,10 +59,7 @@ def main(log, glob="move.*"):
     for plan in make_plans(workloads, target, Settings(log=Path(log))):
         size = plan.workload.op.moved_bytes()
         calls = [checked_call(plan.job, plan.choices()[0]), *copies(size, target)]
-        rounds = [
-            [statistics.median(trial.time_call(plan.job, call, TURN_MS)) for call in calls]
-            for _ in range(ROUNDS)
-        ]
+        rounds = [[warm_ms(plan.job, call) for call in calls] for _ in range(ROUNDS)]
         ours, *others = np.median(rounds, 0) * 1e3
         cells = f"{size / 1e6:.2f} | {ours:.1f} | {min(others):.1f} | {min(others) / ours:.0%}"
         print(f"| {plan.workload.name} | {cells} |", flush=True)

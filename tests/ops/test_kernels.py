@@ -34,7 +34,9 @@ IMAGES = [
     "max_pool2d_backward, input: [2, 3, 11, 71], kernel: 3, stride: 2, padding: 1, ceil_mode: true",
     "max_pool2d_backward, input: [1, 19, 9, 20], kernel: [4, 2], stride: [1, 3], dilation: [1, 2], "
     "dtype: float16",
+    "max_pool2d_backward, input: [1, 2, 9, 37], kernel: [1, 2], stride: [3, 5], padding: 0",
     "box_blur, input: [2, 3, 11, 37], kernel: [4, 7]",
+    "box_blur, input: [1, 2, 7, 701], kernel: [2, 11]",
     "box_blur, input: [1, 1, 2, 5], kernel: 9, dtype: bfloat16",
     "prelu, input: [2, 5, 3, 23], per_channel: true, dtype: float16",
     "quantize, input: [3, 70, 3, 3], per_channel: true",
@@ -58,8 +60,10 @@ OTHERS = [
     "sinc, input: [3, 333], dtype: float64",
     "sinc_backward, input: [3, 333], dtype: float64",
     "gaussian_map, points: 7, size: [13, 37], dtype: float16",
+    "gaussian_map, points: 40, size: [131, 150]",
     "multibox_prior, grid: [3, 5], sizes: [0.5, 0.7], ratios: [2, 1], steps: [0.3, -1], clip: true",
     "multibox_decode, input: [3, 7, 4], variances: [0.1, 0.2, 0.3, 0.4]",
+    "multibox_decode, input: [5, 603, 4], clip: true, dtype: float16",
     "multibox_decode, input: [1, 2, 4], dtype: float64, clip: true",
 ]
 
@@ -133,6 +137,7 @@ def test_hostile_values_stay_inside_the_tensors_and_mean_what_the_reference_says
     [
         "resize2d, input: [1, 2, 9, 20], scale: 1.7, method: linear",
         "grid_sample2d, input: [1, 2, 9, 20]",
+        "grid_sample2d, input: [1, 2, 9, 20], method: cubic, padding_mode: reflection",
         "box_blur, input: [1, 2, 9, 20], kernel: 3",
         "roi_align, input: [1, 2, 9, 20], boxes: 20, size: 3",
     ],
@@ -144,6 +149,28 @@ def test_a_nan_spoils_only_the_windows_that_hold_it(text):
     case = Case(inputs, expect(op, inputs, rng, np.inf))
     assert 0 < np.isnan(case.expected[0].values).mean() < 0.2
     assert_correct(op, kernels(op), [case])
+
+
+@pytest.mark.parametrize("arch", [None, "haswell"])
+def test_series_hold_far_from_zero(arch):
+    """Here the values are too small, or too large, for a test of the whole output's norm."""
+    if not cpu(arch).runnable:
+        pytest.skip(f"this CPU cannot run {arch} code")
+    x = np.float32([2**22 + 0.5, -(2**22) - 1.5, 2**23 + 1, -(2**23) - 2, 2**31, -1000.3, np.nan])
+    sign, r = 1 - 2 * (np.rint(x.astype(float)) % 2), x.astype(float) - np.rint(x)
+    sinc = sign * np.sin(np.pi * r) / (np.pi * x.astype(float))
+    for _, kernel in kernels(operator("op: sinc, input: 7"), cpu(arch)):
+        np.testing.assert_allclose(kernel(x), sinc, 1e-6)
+    for _, kernel in kernels(operator("op: sinc_backward, input: 7"), cpu(arch)):
+        slope = (sign * np.cos(np.pi * r) - sinc) / x
+        np.testing.assert_allclose(kernel(x, np.ones_like(x))[2:], slope[2:], 1e-5)
+    growths = np.float32([-np.inf, -3e38, -600, -200, 200, 600, np.inf, np.nan])
+    offsets, anchors = np.zeros((2, 1, 8, 4), np.float32)
+    offsets[..., 2], anchors[:] = growths, (-1, -1, 1, 1)
+    with np.errstate(over="ignore"):
+        wanted = np.exp(growths * 0.2)
+    for _, kernel in kernels(operator("op: multibox_decode, input: [1, 8, 4]"), cpu(arch)):
+        np.testing.assert_allclose(kernel(offsets, anchors)[0, :, 2], wanted, 1e-5)
 
 
 def test_the_generic_kernel_indexes_past_two_to_the_31():

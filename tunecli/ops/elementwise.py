@@ -6,14 +6,14 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from numpy.polynomial import Chebyshev, Polynomial
+from numpy.polynomial import Polynomial
 from pydantic import Field, model_validator
 
 from tunecli.core.tensors import Tensor, is_integer, numpy_dtype
 from tunecli.ops.base import Arrays, KeyProblem, random_array
 from tunecli.ops.fields import Layout, Whole, choice
 from tunecli.ops.layer import sum_dtype
-from tunecli.ops.maths import Expr, Maths
+from tunecli.ops.maths import Expr, Maths, economised
 from tunecli.ops.shaped import Floating, Shaped
 
 _Quantized = Literal["uint8", "int8"]
@@ -199,7 +199,7 @@ class ReluBackward(Elementwise):
 
 
 class _Periodic(Elementwise):
-    """sin πx as a series in r = x − 2·round(x / 2), which is exact however large x is."""
+    """sin πx as a series in r = x − round(x), which is exact however large x is."""
 
     def test_inputs(self, rng: np.random.Generator, signed: bool) -> Arrays:
         arrays = super().test_inputs(rng, signed)
@@ -213,17 +213,14 @@ class _Periodic(Elementwise):
         return 20 * math.prod(self.input)
 
     def _reduced(self, m: Maths, x: Expr) -> tuple[Expr, Expr]:
-        """r, and whether that is x itself."""
-        whole = m.let(m.rounded(x * 0.5, "round"))
-        return m.let(whole * -2 + x), m.equal(whole, 0)
+        """round(x), and r."""
+        whole = m.let(m.rounded(x, "round"))
+        return whole, m.let(x - whole)
 
-    def _evaluated(self, m: Maths, square: Expr, series: Polynomial, terms: int) -> Expr:
-        """A series in r², economised to so many terms for float32 and to twice that for float64."""
-        terms *= 2 if self.dtype == "float64" else 1
-        short = (
-            series.convert(kind=Chebyshev, domain=[0, 1]).truncate(terms).convert(kind=Polynomial)
-        )
-        return m.let(m.polynomial(square, [series.coef[0], *short.coef[1:]]))
+    def _evaluated(self, m: Maths, square: Expr, series: Polynomial) -> Expr:
+        """A series in r², to about the precision of its type."""
+        terms = 9 if self.dtype == "float64" else 5
+        return m.let(m.polynomial(square, economised(series, terms, 0, 0.25)))
 
 
 class Sinc(_Periodic):
@@ -238,10 +235,9 @@ class Sinc(_Periodic):
         (x,) = values
         if is_integer(self.dtype):
             return m.select(m.equal(x, 0), m.number(1, "float64"), 0)
-        r, central = self._reduced(m, x)
-        # With the zeros at ±1 as a factor of their own, the result is accurate beside them too.
-        series = self._evaluated(m, r * r, Polynomial(_SINC.coef.cumsum()), 6) * (r * (r * -1) + 1)
-        return m.select(central, series, series * (r / x))
+        whole, r = self._reduced(m, x)
+        value = self._evaluated(m, r * r, _SINC)
+        return m.select(m.equal(whole, 0), value, value * (m.alternating(r, whole) / x))
 
     def reference(self, arrays: Arrays) -> Sequence[np.ndarray]:
         return [np.sinc(arrays["input"].astype(np.float64))]
@@ -267,13 +263,13 @@ class SincBackward(_Periodic):
 
     def element(self, m: Maths, *values: Expr) -> Expr:
         x, gradient, *existing = values
-        r, central = self._reduced(m, x)
+        whole, r = self._reduced(m, x)
         square = m.let(r * r)
         # Near 0 the closed form cancels, so the series is differentiated instead.
-        near, value = (self._evaluated(m, square, s, 7) for s in (2 * _SINC.deriv(), _SINC))
+        near, value = (self._evaluated(m, square, s) for s in (2 * _SINC.deriv(), _SINC))
         inverse = m.let(1 / x)
-        far = inverse * (near * square + value - value * r * inverse)
-        return sum(existing, m.select(central, near * r, far) * gradient)
+        far = m.alternating(inverse, whole) * (near * square + value * (whole * inverse))
+        return sum(existing, m.select(m.equal(whole, 0), near * r, far) * gradient)
 
     def reference(self, arrays: Arrays) -> Sequence[np.ndarray]:
         x = arrays["input"]

@@ -33,6 +33,10 @@ class GaussianMap(Op):
         self._settle(size=per_axis("size", self.size, 2))
         return self
 
+    @property
+    def wide(self) -> str:
+        return sum_dtype(self.dtype)
+
     def inputs(self) -> Sequence[Tensor]:
         return [Tensor("input", (self.points, 3), self.dtype)]
 
@@ -47,21 +51,28 @@ class GaussianMap(Op):
         rows[0, :2], rows[2::16, 2] = 0.4, 0
         return {"input": (rows * (*self.size[::-1], 1)).astype(numpy_dtype(self.dtype))}
 
+    def counts(self, m: Maths, x: Expr, y: Expr, sigma: Expr) -> Expr:
+        return m.all(m.within(x, self.size[1]), m.within(y, self.size[0]), sigma > 0)
+
+    def density(self, m: Maths, distance: Expr, sigma: Expr) -> Expr:
+        """Of a 1-D Gaussian."""
+        inverse = m.let(1 / sigma)
+        sigmas, peak = m.let(distance * inverse), inverse * m.number((2 * math.pi) ** -0.5, sigma)
+        return m.exp2(sigmas * sigmas * m.number(-0.5 / math.log(2), sigma)) * peak
+
     def define(self, tensors: dict[str, Any]) -> Sequence[Any]:
         """A Gaussian is a column times a row, so the map is a product of two matrices."""
         from tvm import te
 
-        m, wide = Maths(), sum_dtype(self.dtype)
+        m, wide = Maths(), self.wide
 
         def profile(axis: int) -> Any:
-            def density(point: Expr, at: Expr) -> Expr:
+            def value(point: Expr, at: Expr) -> Expr:
                 x, y, sigma = (m.cast(tensors["input"][point, n], wide) for n in range(3))
-                kept = m.all(m.within(x, self.size[1]), m.within(y, self.size[0]), sigma > 0)
-                distance = (m.cast(at, wide) - (y, x)[axis]) / sigma
-                peak = m.number((2 * math.pi) ** -0.5, wide) / sigma
-                return m.select(kept, m.exp(distance * distance * -0.5) * peak, 0)
+                density = self.density(m, m.cast(at, wide) - (y, x)[axis], sigma)
+                return m.select(self.counts(m, x, y, sigma), density, 0)
 
-            return te.compute((self.points, self.size[axis]), density, f"profile{axis}")
+            return te.compute((self.points, self.size[axis]), value, f"profile{axis}")
 
         down, across, point = profile(0), profile(1), te.reduce_axis((0, self.points))
         sums = te.compute(self.size, lambda y, x: te.sum(down[point, y] * across[point, x], point))

@@ -86,21 +86,23 @@ class GridSample(Points, Image):
 
     def _taps(self, m: Maths, value: Expr, size: int) -> tuple[Any, Expr]:
         span, edge = (size - 1, 0) if self.align_corners else (size, 0.5)
-        # Nearest jumps, so it rounds at each step that PyTorch rounds at.
-        dtype = self.wide if self.method == "nearest" else "float64"
-        x = m.stepped(m.stepped(value + 1, dtype) * m.number(span / 2, value), dtype)
-        x = m.clamp(m.stepped(x - edge, dtype), -FAR, FAR)
+        if self.method == "nearest":  # it jumps, so it rounds at each step that PyTorch rounds at
+            x = m.stepped(m.stepped(value + 1, self.wide) * m.number(span / 2, value), self.wide)
+            x = m.cast(x - edge, self.wide)
+        else:
+            x = (value + 1) * m.number(span / 2, value) - edge
+        x = m.clamp(x, -FAR, FAR)
 
         def reflected(x: Expr) -> Expr:
             if span == 0:
                 return m.clamp(x, 0, 0)
-            x = m.let(x + edge)
+            x = m.let(m.cast(x, "float64") + edge)
             nearest_mirror = m.rounded(x * m.number(0.5 / span, x), "round") * (2 * span)
             return m.clamp(m.tirx.abs(x - nearest_mirror) - edge, 0, size - 1)
 
         rule = Filter(self.method, self.wide, zeros=self.padding_mode == "zeros")
         fold = reflected if self.padding_mode == "reflection" else None
-        if self.method == "cubic" or rule.zeros:
+        if self.method == "cubic" or rule.zeros or (self.method == "nearest" and not fold):
             return rule.taps(m, x, size, fold)
         return rule.taps(m, fold(x) if fold else m.clamp(x, 0, size - 1), size)
 

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from numpy.polynomial import Chebyshev, Polynomial
+
 from tunecli.core.tensors import is_integer
 
 Expr = Any
@@ -30,8 +32,12 @@ class Maths:
         """Marks a value that is used twice. Templates that emit statements compute it once."""
         return value
 
-    def exp(self, x: Expr) -> Expr:
-        return self.tirx.exp(x)
+    def exp2(self, x: Expr) -> Expr:
+        return self.tirx.exp2(x)
+
+    def alternating(self, x: Expr, n: Expr) -> Expr:
+        """x·(−1)ⁿ, for a whole n of the same floating-point type."""
+        return self.select(self.equal(self.rounded(n * 0.5, "round") * 2, n), x, x * -1)
 
     def number(self, value: float, like: Expr | str) -> Expr:
         """A constant of a type, or of an expression's."""
@@ -132,6 +138,12 @@ class Maths:
 
     def lowest(self, dtype: str) -> Expr:
         return self.tirx.min_value(dtype) if is_integer(dtype) else self.number(-math.inf, dtype)
+
+
+def economised(series: Polynomial, terms: int, low: float, high: float) -> list[float]:
+    """So many coefficients that follow a longer series from `low` to `high`. The first is kept."""
+    rest = Polynomial(series.coef[1:]).convert(kind=Chebyshev, domain=[low, high])
+    return [series.coef[0], *rest.truncate(terms - 1).convert(kind=Polynomial).coef]
 
 
 def unravel(flat: Expr, shape: Sequence[int]) -> tuple[Expr, ...]:

@@ -15,6 +15,7 @@ from tunecli.ops.maths import Expr, Maths, unravel
 from tunecli.ops.shaped import Floating, Positives, Shaped
 
 Numbers = Annotated[tuple[Annotated[float, Field(ge=-1e6, le=1e6)], ...], BeforeValidator(listed)]
+Pair = Sequence[Expr]
 
 
 def clipped(m: Maths, corner: Expr, clip: bool) -> Expr:
@@ -142,26 +143,30 @@ class MultiboxDecode(Shaped):
             "anchors": anchors.astype(numpy_dtype(self.dtype))
         }
 
-    def corners(self, m: Maths, low: Expr, high: Expr, move: Expr, grow: Expr) -> list[Expr]:
-        """The two along one axis, from offsets times their variances."""
-        size = m.let(high - low)
-        centre, extent = m.let(low + size * (move + 0.5)), m.let(size * m.exp(grow))
-        return [clipped(m, centre + extent * side, self.clip) for side in (-0.5, 0.5)]
+    @property
+    def factors(self) -> list[float]:
+        """Of the four offsets. Those of the sizes give powers of 2, which cost less than e's."""
+        return [*self.variances[:2], *(variance / math.log(2) for variance in self.variances[2:])]
+
+    def corners(self, m: Maths, box: Pair, offsets: Pair, factors: Pair) -> list[Expr]:
+        """The two along one axis, from the anchor's. As much as can be depends on that alone."""
+        size = m.let(box[1] - box[0])
+        half, growth = m.let(size * 0.5), m.let(m.exp2(offsets[1] * factors[1]))
+        centre = m.let(offsets[0] * (size * factors[0]) + (box[0] + half))
+        return [clipped(m, growth * side + centre, self.clip) for side in (half * -1, half)]
 
     def define(self, tensors: dict[str, Any]) -> Sequence[Any]:
         from tvm import te
 
         m = Maths()
-        variances = [m.number(variance, self.wide) for variance in self.variances]
+        factors = [m.number(factor, self.wide) for factor in self.factors]
 
         def value(n: Expr, anchor: Expr, part: Expr) -> Expr:
             pair = part % 2, part % 2 + 2
-            low, high = (m.cast(tensors["anchors"][0, anchor, p], self.wide) for p in pair)
-            move, grow = (
-                m.cast(tensors["input"][n, anchor, p], self.wide) * m.choose(p, variances)
-                for p in pair
-            )
-            return m.cast(m.choose(part // 2, self.corners(m, low, high, move, grow)), self.dtype)
+            box = [m.cast(tensors["anchors"][0, anchor, p], self.wide) for p in pair]
+            offsets = [m.cast(tensors["input"][n, anchor, p], self.wide) for p in pair]
+            corners = self.corners(m, box, offsets, [m.choose(p, factors) for p in pair])
+            return m.cast(m.choose(part // 2, corners), self.dtype)
 
         return [te.compute(self.input, value, "output")]
 

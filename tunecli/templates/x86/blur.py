@@ -1,26 +1,47 @@
 """The box blur, in two separable sums. A running sum would carry a NaN beyond its windows.
 
-for each band of `rows` output lines, for each vector along them:
-    sum down the window, loading each input once for the band
-    sum along the line: by shuffles of the neighbouring sums, if `carry` keeps them in registers,
-    and otherwise in a second pass, over lines with zero margins
+for each `strip` of columns, whose lines then stay in the cache from one band to the next:
+    for each band of `rows` output lines, for each vector along them:
+        sum down the window, loading each input once for the band
+        sum along the line: by shuffles of the last few sums, if `carry` keeps them in registers,
+        and otherwise in a second pass, over lines with zero margins
 """
 
 import math
 from collections.abc import Callable
+from itertools import accumulate, pairwise
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.ops.pooling import BoxBlur
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 from tunecli.templates.x86.frame import Frame, Function
-from tunecli.templates.x86.streams import Streaming, sweep
-from tunecli.templates.x86.vector import Lanes
+from tunecli.templates.x86.streams import Streaming, add_prefetch, pairwise_sum, planes, sweep
+from tunecli.templates.x86.vector import Lanes, lane_count
 from tunecli.templates.x86.windows import Windowed
 
 Columns = Callable[[Expr, Lanes], list[Expr]]  # each line's sums down the window, at one place
 
 _MOST_CARRIED = 16  # vectors for one line
+
+
+class _Queue:
+    """The last few vectors of a line, in registers."""
+
+    def __init__(self, f: Function, zero: Expr, length: int) -> None:
+        self.f, self.width = f, lane_count(zero)
+        self.vectors = [f.variable(zero) for _ in range(length)]
+
+    def push(self, newest: Expr) -> None:
+        for older, newer in pairwise(self.vectors):
+            older.value = newer.value
+        self.vectors[-1].value = newest
+
+    def back(self, elements: int) -> Expr:
+        """The vector that starts so far before the newest."""
+        at, lane = divmod((len(self.vectors) - 1) * self.width - elements, self.width)
+        pair = [vector.value for vector in self.vectors[at : at + 2]]
+        return self.f.shuffle(pair, range(lane, lane + self.width))
 
 
 class Blur(Windowed):
@@ -35,15 +56,30 @@ class Blur(Windowed):
     @classmethod
     def add_knobs(cls, space: Space, op: BoxBlur, cpu: Cpu) -> None:
         space.split("rows", op.in_size[0], most=6, default=4)
+        plan = cls(op, cpu, {})
         space.knob(
-            "carry", [True, False] if 2 * cls(op, cpu, {}).ahead < _MOST_CARRIED else [False]
+            "strip", [n for n in (20, 28, 40, 80) if n * plan.width < plan.length] + [1 << 30]
         )
+        space.knob("group", range(1, math.isqrt(op.kernel[1]) + 2))  # taps that are summed first
+        space.knob("carry", [True, False] if 2 * plan.ahead < _MOST_CARRIED else [False])
+        space.couple("rows", "group")
+        space.require("a group fits the window", lambda c: c["group"] <= op.kernel[1])
+        add_prefetch(space, op, cpu)
 
     def cycles(self) -> float:
-        rows, queue = self.config["rows"], self.behind + self.ahead + 1
-        spills = max(0, rows * queue + self.down.kernel - self.cpu.registers) / rows
-        along = queue / 4 + spills if self.config["carry"] else 2 + self.across.kernel / 2
-        each = along + self.across.kernel / 2 + (rows + self.down.kernel - 1) / rows + rows / 8
+        rows, group, taps = self.config["rows"], self.config["group"], self.across.kernel
+        along, strip = 3.0 + taps / 2, self.length / self.width
+        loads = (rows + self.down.kernel - 1) / rows
+        if self.config["carry"]:
+            queue, strip = self.behind + self.ahead, min(strip, self.config["strip"])
+            taps = group - 1 + sum(divmod(taps, group))
+            registers = rows * (queue * min(group, 1.5) + 2) + taps + 4
+            spills = max(0, registers - self.cpu.registers) / rows
+            along = queue / 8 + spills + taps / 4 + loads * queue / strip
+        evicted = (
+            strip * (4 * rows + self.down.kernel) * self.cpu.vector_bytes > 0.65 * self.cpu.l1_bytes
+        )
+        each = along + taps / 2 + loads * (1 + evicted / 2) + rows / 5
         return each * math.prod(self.op.input) / self.width
 
     def reserve(self, frame: Frame) -> None:
@@ -56,20 +92,23 @@ class Blur(Windowed):
 
     def run(self, f: Function) -> None:
         rows, w = self.config["rows"], self.down
-        with f.each([self.images, w.size // rows]) as (n, item):
+        inner, bands = self.length // self.width - self.ahead, w.size // rows
+        strips = max(1, ceil_div(inner, self.config["strip"])) if self.config["carry"] else 1
+        with planes(f, [self.images], bands) as ((n,), first, last), f.loop(strips) as strip:
+            span = [f.let(f.div((strip + i) * max(inner, 0), strips)) for i in (0, 1)]
             # The lines left over make a band that overlaps the last. One thread takes both, since
             # a line's sums are added in another order in each.
-            bands = 1 + f.select(item >= w.size // rows - 1, int(w.size % rows > 0), 0)
-            with f.loop(item, item + bands, name="band") as band:
-                self._band(f, n, f.let(f.min(band * rows, w.size - rows)))
-
-    def _band(self, f: Function, n: Expr, top: Expr) -> None:
-        rows, w = self.config["rows"], self.down
-        start = f.let((n * w.size + top) * self.length)
-        along = self._carried if self.config["carry"] else self._staged
-        for whole in f.branches(f.all(top >= w.before, top + rows + w.after <= w.size)):
-            columns = self._columns(f, f.memory("input") + start, None if whole else top)
-            along(f, columns, f.memory("output") + start)
+            more = f.select(last >= bands, int(w.size % rows > 0), 0)
+            with f.loop(first, last + more, name="band") as band:
+                top = f.let(f.min(band * rows, w.size - rows))
+                start = f.let((n * w.size + top) * self.length)
+                image, out = (f.memory(name) + start for name in ("input", "output"))
+                for whole in f.branches(f.all(top >= w.before, top + rows + w.after <= w.size)):
+                    columns = self._columns(f, image, None if whole else top)
+                    if self.config["carry"]:
+                        self._carried(f, columns, out, span, strip >= strips - 1)
+                    else:
+                        self._staged(f, columns, out)
 
     def _columns(self, f: Function, image: Memory, top: Expr) -> Columns:
         """`top` is None where all the band's windows lie inside the image."""
@@ -81,49 +120,52 @@ class Blur(Windowed):
                 inside = top is None or f.all(top + shift >= 0, top + shift < w.size)
                 own = Lanes(self.width, f.select(inside, lanes.count, 0))
                 loaded.append(f.let(f.load(image, shift * self.length + at, own)))
-            common = range(rows - 1, w.kernel)  # what every line's window holds
-            shared = [f.let(_sum([loaded[i] for i in common]))] if common else []
-            windows = (range(row, row + w.kernel) for row in range(rows))
-            return [
-                f.let(_sum(shared + [loaded[i] for i in own if i not in common])) for own in windows
-            ]
+                if shift >= w.after:
+                    self.fetch(f, image + shift * self.length + at, self.width, rows * self.length)
+            return _sliding_sums(f, loaded, w.kernel)
 
         return columns
 
     def _mean(self, f: Function, taps: list[Expr]) -> Expr:
-        return _sum(taps) * f.const(1 / math.prod(self.op.kernel), self.op.wide)
+        return pairwise_sum(taps) * f.const(1 / math.prod(self.op.kernel), self.op.wide)
 
-    def _carried(self, f: Function, columns: Columns, out: Memory) -> None:
+    def _carried(
+        self, f: Function, columns: Columns, out: Memory, span: list[Expr], ends: Expr
+    ) -> None:
+        """The vectors in `span` and, if the line `ends` here, the rest."""
         width, zero = self.width, f.splat(0, self.width, self.op.wide)
+        rows, group = self.config["rows"], self.config["group"]
         queues = [
-            [f.variable(zero) for _ in range(self.behind + 1 + self.ahead)]
-            for _ in range(self.config["rows"])
+            [_Queue(f, zero, self.behind + 1 + self.ahead) for _ in range(2)] for _ in range(rows)
         ]
+        delays, odd = (
+            [self.ahead * width - shift for shift in self.shifts],
+            len(self.shifts) % group,
+        )
 
-        def step(vector: Expr, loads: Expr, stores: Expr) -> None:
+        def step(vector: Expr, loads: int, stores: int) -> None:
             """Take in so many lanes of one vector, and put out the one `ahead` before it."""
-            sums = columns(vector * width, Lanes(width, loads)) if loads else [zero] * len(queues)
-            for row, (queue, newest) in enumerate(zip(queues, sums, strict=True)):
-                for variable, value in zip(
-                    queue, [*(v.value for v in queue[1:]), newest], strict=True
-                ):
-                    variable.value = value
+            sums = columns(vector * width, Lanes(width, loads)) if loads else [zero] * rows
+            for row, ((singles, groups), newest) in enumerate(zip(queues, sums, strict=True)):
+                singles.push(newest)
+                groups.push(pairwise_sum([singles.back(n * self.run_length) for n in range(group)]))
                 if stores:
-                    places = (divmod(self.behind * width + shift, width) for shift in self.shifts)
                     taps = [
-                        f.shuffle([v.value for v in queue[i : i + 2]], range(lane, lane + width))
-                        for i, lane in places
+                        *map(singles.back, delays[:odd]),
+                        *map(groups.back, delays[odd + group - 1 :: group]),
                     ]
                     at = row * self.length + (vector - self.ahead) * width
+                    self.fetch(f, out + at, width, rows * self.length, out=True)
                     f.store(out, at, self._mean(f, taps), Lanes(width, stores))
 
-        whole, last = self.length // width, ceil_div(self.length, width) + self.ahead
-        middle = range(self.ahead, max(whole, self.ahead))
-        for vector in [*range(middle.start), None, *range(middle.stop, last)]:
-            if vector is None:
-                with f.loop(middle.start, middle.stop, name="vector") as turn:
-                    step(turn, width, width)
-            else:
+        whole = self.length // width
+        primed, stop = (f.min(vector + self.ahead, whole) for vector in span)
+        with f.loop(f.max(span[0] - self.behind, 0), primed) as vector:
+            step(vector, width, 0)
+        with f.loop(primed, stop, name="vector") as vector:
+            step(vector, width, width)
+        with f.when(ends):
+            for vector in range(whole, ceil_div(self.length, width) + self.ahead):
                 left = self.length - vector * width
                 step(vector, max(left, 0), (vector >= self.ahead) * (left + self.ahead * width))
 
@@ -143,10 +185,20 @@ class Blur(Windowed):
                 f.store(out, row * self.length + at, self._mean(f, taps), lanes)
 
 
-def _sum(values: list[Expr]) -> Expr:
-    """Pairwise, so that the additions do not wait for one another."""
-    half = len(values) // 2
-    return _sum(values[:half]) + _sum(values[half:]) if half else values[0]
+def _sliding_sums(f: Function, values: list[Expr], count: int) -> list[Expr]:
+    """Of each `count` neighbours: the end of one run of so many, plus the start of the next."""
+
+    def running(terms: list[Expr]) -> list[Expr]:
+        return list(accumulate(terms, lambda total, term: f.let(total + term)))
+
+    sums = []
+    for at in range(0, len(values) - count + 1, count):
+        rows = min(count, len(values) - count + 1 - at)
+        common = f.let(pairwise_sum(values[at + rows - 1 : at + count]))
+        first, *ends = running([common, *reversed(values[at : at + rows - 1])])[::-1]
+        starts = running(values[at + count : at + count + rows - 1])
+        sums += [first, *(f.let(a + b) for a, b in zip(ends, starts, strict=True))]
+    return sums
 
 
 class BlurTemplate(Streaming):

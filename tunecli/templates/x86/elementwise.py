@@ -6,25 +6,28 @@ for each run of this thread's elements that shares its constants, or a table of 
 
 import math
 
+import numpy as np
+
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
-from tunecli.ops.base import Op
 from tunecli.ops.elementwise import Elementwise
 from tunecli.ops.layer import sum_dtype
 from tunecli.ops.multibox import MultiboxDecode, MultiboxPrior, clipped
-from tunecli.templates.tir import Expr, ceil_div
+from tunecli.templates.tir import Expr, Memory, ceil_div
 from tunecli.templates.x86.frame import Frame, Function
-from tunecli.templates.x86.streams import Kernel, Streaming, VectorMaths, constants, planes, sweep
+from tunecli.templates.x86.streams import (
+    Kernel,
+    Streaming,
+    VectorMaths,
+    add_prefetch,
+    constants,
+    sweep,
+)
 from tunecli.templates.x86.vector import Lanes
 
 _TABLE = 1024  # elements; a shorter period of the constants is repeated up to this
 _GRAIN = 64  # elements; threads part on a multiple of it
-
-
-def _add_vectors(space: Space, op: Op) -> None:
-    """Long arithmetic waits on itself unless several vectors go through it together."""
-    space.knob("vectors", [1, 2, 4], 2 if op.flops() > 4 * op.outputs()[0].size else 1)
 
 
 class Map(Kernel):
@@ -39,13 +42,16 @@ class Map(Kernel):
         period = self.channels * self.inner
         self.run_length = period * ceil_div(_TABLE, period) if self.tabled else self.inner
         self.constants = [tensor for tensor in op.inputs() if tensor.constant]
+        self.packs = bool(self.constants)
 
     def cycles(self) -> float:
         return self.op.flops() * ITEM_BYTES[self.op.wide] / self.cpu.vector_bytes / 3
 
     @classmethod
     def add_knobs(cls, space: Space, op: Elementwise, cpu: Cpu) -> None:
-        _add_vectors(space, op)
+        # Long arithmetic waits on itself unless several vectors go through it together.
+        space.knob("vectors", [1, 2, 4], 2 if op.flops() > 4 * op.outputs()[0].size else 1)
+        add_prefetch(space, op, cpu, "inputs")
         space.knob("align", ["output", "input", "none"])
 
     def reserve(self, frame: Frame) -> None:
@@ -85,11 +91,16 @@ class Map(Kernel):
             loaded = [
                 f.let(f.load(memory, at, lanes)) for memory in variables + tables * self.tabled
             ]
+            for memory in *variables, out:
+                self.fetch(f, memory + at, self.width, out=memory is out)
             f.store(out, at, self.op.element(m, *loaded, *held), lanes)
 
 
 class Decode(Kernel):
-    """Two vectors of boxes are shuffled into one of first halves and one of second halves."""
+    """
+    for each block of anchors, which then stays in the cache, for each few `images`:
+        shuffle two vectors of boxes into one of first halves and one of second halves
+    """
 
     @classmethod
     def declines(cls, op: MultiboxDecode, cpu: Cpu) -> str | None:
@@ -97,25 +108,48 @@ class Decode(Kernel):
 
     @classmethod
     def add_knobs(cls, space: Space, op: MultiboxDecode, cpu: Cpu) -> None:
-        _add_vectors(space, op)
+        space.split("images", op.input[0], most=4, default=4)
+        space.split("block", op.input[1], most=1 << 14, step=256, default=4096)
+        add_prefetch(space, op, cpu)
+
+    def cycles(self) -> float:
+        batch, images = self.op.input[0], self.config["images"]
+        return ceil_div(batch, images) * (4.5 * images + 1.2) * self.op.input[1] * 4 / self.width
 
     def run(self, f: Function) -> None:
-        op, m, width = self.op, VectorMaths(f), self.width * self.config["vectors"]
-        halves = [[lane // 2 * 4 + half + lane % 2 for lane in range(width)] for half in (0, 2)]
-        merged = [lane // 4 * 2 + lane % 2 + lane // 2 % 2 * width for lane in range(2 * width)]
-        variances = [
-            f.let(constants(f, op.variances[at : at + 2] * (width // 2), op.wide)) for at in (0, 2)
+        op, m, width = self.op, VectorMaths(f), self.width
+        (batch, count, _), block, images = op.input, self.config["block"], self.config["images"]
+        # Within 16 bytes: the cheapest shuffle there is.
+        halves = [
+            [i // 4 * 4 + half + i % 2 + i // 2 % 2 * width for i in range(width)]
+            for half in (0, 2)
         ]
-        with planes(f, op.input[:1], op.input[1]) as ((n,), first, last):
-            anchors = f.memory("anchors") + first * 4
+        merged = np.argsort(halves, axis=None).tolist()
+        factors = [
+            f.let(constants(f, op.factors[i : i + 2] * (width // 2), op.wide)) for i in (0, 2)
+        ]
+
+        def halved(memory: Memory, lanes: Lanes) -> list[Expr]:
+            boxes = f.let(f.load(memory, 0, lanes))
+            return [f.let(f.shuffle([boxes], half)) for half in halves]
+
+        first, last = f.share(count)
+        with f.loops([f.div(last - first + block - 1, block), ceil_div(batch, images)]) as (
+            turn,
+            n,
+        ):
+            start, n = f.let(first + turn * block), f.min(n * images, batch - images)
             x, out = (
-                f.memory(name) + (n * op.input[1] + first) * 4 for name in ("input", "output")
+                f.memory(name) + f.let((n * count + start) * 4) for name in ("input", "output")
             )
-            for at, lanes in sweep(f, f.let((last - first) * 4), 2 * width):
-                pair = [f.let(f.load(memory, at, lanes)) for memory in (anchors, x)]
-                low, high, *offsets = (f.let(f.shuffle([v], half)) for v in pair for half in halves)
-                move, grow = (a * b for a, b in zip(offsets, variances, strict=True))
-                f.store(out, at, f.shuffle(op.corners(m, low, high, move, grow), merged), lanes)
+            length = f.let(f.min(last - start, block) * 4)
+            for at, lanes in sweep(f, length, 2 * width, aligned=out, grain=4):
+                anchors = halved(f.memory("anchors") + start * 4 + at, lanes)
+                for place in (at + image * count * 4 for image in range(images)):
+                    self.fetch(f, x + place, 2 * width)
+                    self.fetch(f, out + place, 2 * width, out=True)
+                    corners = op.corners(m, anchors, halved(x + place, lanes), factors)
+                    f.store(out, place, f.shuffle(corners, merged), lanes)
 
 
 class Prior(Kernel):

@@ -19,6 +19,8 @@ NOTHING = -1  # in a map: this output reads no pixel
 MOST_PIXELS = 1 << 22
 _MOST_VECTORS = 96  # of straight-line code; more take too long to compile
 
+Part = tuple[Sequence[int | None], Expr]  # the offset in each lane of a vector, and that vector
+
 
 @dataclass(frozen=True)
 class Source:
@@ -35,16 +37,17 @@ class Source:
 
     def load(self, f: VectorEmitter, memory: Memory, fill: Expr = None) -> Expr:
         """In the memory's own type. Lanes without an element keep `fill`, if it is given."""
-        width, result = len(self.offsets), fill
-        wanted = sorted({offset for offset in self.offsets if offset is not None})
-        low, high = (wanted[0], wanted[-1]) if wanted else (0, 0)
+        return self.pick(f, load_parts(f, memory, [self]), fill)
+
+    def pick(self, f: VectorEmitter, parts: Sequence[Part], fill: Expr = None) -> Expr:
+        """From as few of the vectors at hand as a greedy choice finds."""
+        width, result, wanted = len(self.offsets), fill, set(self.offsets) - {None}
         while wanted:
-            first = max(low, min(wanted[0], high + 1 - width))  # never beyond what is wanted
-            part = f.let(f.load_raw(memory, self.start + first, Lanes(width, high + 1 - first)))
-            here, wanted = wanted, [offset for offset in wanted if offset >= first + width]
-            taken = set(here) - set(wanted)
-            order = [width + o - first if o in taken else n for n, o in enumerate(self.offsets)]  # type: ignore[operator]
+            held, part = max(parts, key=lambda p: len(wanted.intersection(p[0])))
+            taken = wanted.intersection(held)
+            order = [width + held.index(o) if o in taken else n for n, o in enumerate(self.offsets)]
             result = f.let(f.shuffle([part if result is None else result, part], order))
+            wanted -= taken
         return result
 
     def pixels(self, f: VectorEmitter, first: Expr) -> Expr:
@@ -52,20 +55,47 @@ class Source:
         return constants(f, self.shifts, "int32") + f.cast(f.index(first + self.pixel), "int32")
 
 
-class Line:
-    """`maps[m][p]` is the source pixel of output pixel p. A pixel is `run` elements."""
+def cover(sources: Sequence[Source]) -> Iterator[range]:
+    """Runs of up to a vector that hold all that sources of one `start` read, and end with that."""
+    width = len(sources[0].offsets)
+    wanted = sorted({o for source in sources for o in source.offsets if o is not None})
+    low = wanted[0] if wanted else 0
+    while wanted:
+        first = max(low, min(wanted[0], wanted[-1] + 1 - width))
+        yield range(first, min(first + width, wanted[-1] + 1))
+        wanted = [offset for offset in wanted if offset >= first + width]
 
-    def __init__(self, maps: Sequence[np.ndarray], run: int, width: int, period: int = 1) -> None:
+
+def load_parts(f: VectorEmitter, memory: Memory, sources: Sequence[Source]) -> list[Part]:
+    start, width = sources[0].start, len(sources[0].offsets)
+    return [
+        (held, f.let(f.load_raw(memory, start + held.start, Lanes(width, len(held)))))
+        for held in cover(sources)
+    ]
+
+
+class Line:
+    """`maps[m][p]` is the source pixel of output pixel p. A pixel is `run` elements.
+
+    The maps repeat with `period`. A `block` of pixels is emitted at a time. Where a vector holds
+    several pixels, all its sources have the same `start`, so that they can share loads.
+    """
+
+    def __init__(
+        self, maps: Sequence[np.ndarray], run: int, width: int, period: int = 1, block: int = 0
+    ) -> None:
         self.run, self.width, self.pixels = run, width, len(maps[0])
-        self.block = period
-        if run < width:  # whole vectors if that takes few of them
+        self.block = block or period
+        if run < width and not block:  # whole vectors if that takes few of them
             self.block = math.lcm(period, width // math.gcd(width, run))
             if self.block * run > 6 * width:
                 self.block = max(1, 4 * width // run // period) * period
         self.block = min(self.block, self.pixels)
         padded = np.pad(maps, ((0, 0), (0, -self.pixels % self.block)), constant_values=NOTHING - 1)
         blocks = padded.reshape(len(maps), -1, self.block).swapaxes(0, 1)
-        self._firsts = np.where(blocks < 0, blocks.max(2, keepdims=True).clip(0), blocks).min(2)
+        axes = (1, 2) if run < width else 2
+        lowest = np.where(blocks < 0, blocks.max(axes, keepdims=True).clip(0), blocks).min(axes)
+        self._firsts = np.broadcast_to(lowest.reshape(len(blocks), -1), blocks.shape[:2])
         self._shifts = np.where(blocks < 0, blocks, blocks - self._firsts[..., None])
         alike = (self._shifts[1:] == self._shifts[:-1]).all((1, 2))
         steps = np.diff(self._firsts, axis=0)

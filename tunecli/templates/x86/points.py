@@ -17,7 +17,7 @@ from tunecli.ops.deformable import DeformableConv
 from tunecli.ops.grid_sample import GridSample
 from tunecli.ops.interpolation import corners
 from tunecli.ops.maths import unravel
-from tunecli.ops.points import Operand
+from tunecli.ops.points import Operand, Sample
 from tunecli.templates.tir import Expr, ceil_div, ravel, round_up
 from tunecli.templates.x86 import costs
 from tunecli.templates.x86.frame import Frame, Function
@@ -30,7 +30,7 @@ from tunecli.templates.x86.multiply import (
 )
 from tunecli.templates.x86.pixels import Block, PixelKernel
 from tunecli.templates.x86.streams import Streaming, VectorMaths, counting, sweep
-from tunecli.templates.x86.vector import Lanes
+from tunecli.templates.x86.vector import Lanes, lane_count
 
 
 class Sampler(PixelKernel):
@@ -77,23 +77,38 @@ class Sampler(PixelKernel):
             self.tabulate(f, outer, 0, first, count)
             self.write(f, outer, first, count, lambda p, block: self.interpolate(f, p, block))
 
-    def tabulate(self, f: Function, outer: Expr, point: Expr, first: Expr, count: Expr) -> None:
-        """The first corner's offset is negative where the sample lies outside."""
-        op, m, width = self.op, VectorMaths(f), self.width
+    def samples(
+        self, f: Function, outer: Expr, point: Expr, first: Expr, count: Expr
+    ) -> Iterator[tuple[Expr, Sample]]:
+        """Each vector's place in the tile, and where it samples."""
+        op, width = self.op, self.width
         with f.loop(f.div(count + width - 1, width)) as vector:
             start = f.let(first + vector * width)
             values = [
                 f.let(self._operand(f, operand, start)) for operand in op.operands(outer, point)
             ]
             at = unravel(counting(f, start, width), op.out_size)
-            sample = op.locate(m, values, outer, point, at)
+            yield vector * width, op.locate(VectorMaths(f), values, outer, point, at)
+
+    def enter(self, f: Function, table: str, row: int, p: Expr, value: Expr) -> None:
+        spread = value if lane_count(value) > 1 else f.splat(value, self.width)
+        f.store(f.memory(table), row * self.pitch + p, spread)
+
+    def tabulate(self, f: Function, outer: Expr, point: Expr, first: Expr, count: Expr) -> None:
+        """The first corner's offset is negative where the sample lies outside."""
+        m = VectorMaths(f)
+        for p, sample in self.samples(f, outer, point, first, count):
             image = m.cast(sample.image, "int32") * self.image_stride
             for corner, (index, weight) in enumerate(corners(sample.axes)):
-                offset = ravel(index, op.in_size) * self.pixel_stride + image
-                offset = offset if corner else m.select(sample.inside, offset, -1)
-                for name, value in ("offsets", offset), ("weights", weight):
-                    spread = value if value.ty.dtype.lanes > 1 else f.splat(value, width)
-                    f.store(f.memory(name), corner * self.pitch + vector * width, spread)
+                offset = ravel(index, self.op.in_size) * self.pixel_stride + image
+                self.enter(
+                    f,
+                    "offsets",
+                    corner,
+                    p,
+                    offset if corner else m.select(sample.inside, offset, -1),
+                )
+                self.enter(f, "weights", corner, p, weight)
 
     def _operand(self, f: Function, operand: Operand, position: Expr) -> Expr:
         width, stride = self.width, operand.stride
@@ -127,6 +142,8 @@ class Deformer(Sampler):
         sample every input channel into a matrix of positions × channels
         multiply that by the tap's packed weights, in register tiles, onto the tile's sums
     """
+
+    packs = True
 
     def __init__(self, op: DeformableConv, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)

@@ -6,17 +6,22 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
+from numpy.polynomial import Polynomial
+
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.base import Op
-from tunecli.ops.maths import Maths
+from tunecli.ops.maths import Maths, economised
 from tunecli.templates.base import Program, Template
 from tunecli.templates.tir import Expr, Memory
-from tunecli.templates.x86 import costs, epilogue
-from tunecli.templates.x86.frame import Frame, Function
+from tunecli.templates.x86 import costs
+from tunecli.templates.x86.frame import LINE_BYTES, Frame, Function
 from tunecli.templates.x86.multiply import unrolled
-from tunecli.templates.x86.vector import Lanes, VectorEmitter
+from tunecli.templates.x86.vector import Lanes, VectorEmitter, lane_count, scalar_type
+
+_EXP2 = Polynomial([math.log(2) ** k / math.factorial(k) for k in range(12)])
+_SCALE = "llvm.x86.avx512.mask.scalef.ps.512"
 
 
 class VectorMaths(Maths):
@@ -29,12 +34,36 @@ class VectorMaths(Maths):
     def let(self, value: Expr) -> Expr:
         return self.f.let(value)
 
-    def exp(self, x: Expr) -> Expr:
-        return epilogue.exp(self.f, x)
+    def exp2(self, x: Expr) -> Expr:
+        """Of float32, as 2ⁿ·2ʳ with n whole. It saturates at 0 and at infinity."""
+        f, width = self.f, lane_count(x)
+        scales = self.f.cpu.vector_bytes == 64 and width % 16 == 0
+        x = f.let(x)
+        if not scales:
+            x = f.let(self.select(x < -127, -127, x))
+            x = f.let(self.select(x > 128, 128, x))
+        n = f.let(self.rounded(x, "round"))
+        value = f.let(self.polynomial(x - n, economised(_EXP2, 6, -0.5, 0.5)))
+        if not scales:  # the sum leaves n + 127 in the lowest bits
+            return value * f.bits_as(f.bits_as(n + (2**23 + 127), "int32") << 23, "float32")
+        unmasked = f.const(-1, "int16"), f.const(4, "int32")  # and in the current rounding mode
+        parts = [
+            [f.shuffle([v], range(at, at + 16)) for v in (value, n)] for at in range(0, width, 16)
+        ]
+        return f.shuffle([f.intrinsic(_SCALE, a, b, a, *unmasked) for a, b in parts], range(width))
+
+    def alternating(self, x: Expr, n: Expr) -> Expr:
+        f = self.f
+        if scalar_type(x) != "float32":
+            return super().alternating(x, n)
+        whole = f.cast(self.tirx.min(f.intrinsic("llvm.fabs", n), 2.0**30), "int32")
+        return f.bits_as(f.bits_as(x, "int32") ^ (whole << 31), "float32")
 
 
 class Kernel:
     """A streaming kernel planned for one config. Planning and `cycles` need no TVM."""
+
+    packs = False  # whether `pack` has anything to do
 
     def __init__(self, op: Any, cpu: Cpu, config: Config) -> None:
         self.op, self.cpu, self.config = op, cpu, config
@@ -51,6 +80,18 @@ class Kernel:
     def cycles(self) -> float:
         """Of arithmetic, on one core."""
         return self.op.flops() / self.width
+
+    def fetch(
+        self, f: Function, memory: Memory, count: int, ahead: int = 0, out: bool = False
+    ) -> None:
+        """Ask for `count` elements that lie so many `ahead`: by default, 16 cache lines.
+
+        A long loop body fills the core's window, so it would not reach the next misses in time.
+        """
+        line = LINE_BYTES // ITEM_BYTES[memory.dtype]
+        if self.config["prefetch"] == "all" or (self.config["prefetch"] == "inputs" and not out):
+            for at in range(0, count, line):
+                f.prefetch(memory, at + (ahead or 16 * line))
 
     def items(self) -> int:
         """How many pieces of work the threads share."""
@@ -104,26 +145,38 @@ class Streaming(Template):
         kernel.reserve(frame)
 
         def pack(f: Function) -> None:
+            f.threads = f.threads if config["parallel"] else 1
             with f.parallel():
                 kernel.pack(f)
 
         def run(f: Function) -> None:
-            if not config["parallel"]:
-                f.threads = 1
+            f.threads = f.threads if config["parallel"] else 1
             kernel.prepare(f)
             with f.parallel():
                 kernel.run(f)
 
-        return frame.program(run, pack if type(kernel).pack is not Kernel.pack else None)
+        return frame.program(run, pack if kernel.packs else None)
+
+
+def add_prefetch(space: Space, op: Op, cpu: Cpu, default: str = "all") -> None:
+    """The knob for `Kernel.fetch`."""
+    beyond_l2 = op.moved_bytes() > cpu.l2_bytes
+    space.knob("prefetch", ["none", "inputs", "all"] if beyond_l2 else ["none"], default)
 
 
 def sweep(
-    f: VectorEmitter, count: Expr, width: int, unroll: int = 1, aligned: Memory | None = None
+    f: VectorEmitter,
+    count: Expr,
+    width: int,
+    unroll: int = 1,
+    aligned: Memory | None = None,
+    grain: int = 1,
 ) -> Iterator[tuple[Expr, Lanes]]:
     """Vectors that cover `count` elements. They may overlap, so the body must bear repeating.
 
     With `aligned`, all but the first and the last start on a multiple of their size in it: users'
-    arrays lie anywhere, and an access across two cache lines costs double.
+    arrays lie anywhere, and an access across two cache lines costs double. They keep to multiples
+    of `grain` elements all the same.
     """
     for long in f.branches(count >= width):
         if not long:
@@ -133,7 +186,7 @@ def sweep(
         if aligned and not (isinstance(count, int) and count < 4 * width):
             yield 0, whole
             element = _address(f, aligned) >> (ITEM_BYTES[aligned.dtype].bit_length() - 1)
-            start = f.let(width - (element & (width - 1)))
+            start = f.let(width - (element & (width - grain)))
         for turn in unrolled(f, f.let(f.div(count - start - 1, width)), unroll):
             yield start + turn * width, whole
         yield count - width, whole
@@ -170,6 +223,12 @@ def constants(f: VectorEmitter, values: Sequence[float], dtype: str) -> Expr:
 def counting(f: VectorEmitter, start: Expr, width: int) -> Expr:
     """The int32 vector start, start + 1 and so on."""
     return f.tirx.Ramp(f.cast(f.index(start), "int32"), f.const(1, "int32"), width)
+
+
+def pairwise_sum(values: Sequence[Expr]) -> Expr:
+    """Its additions do not wait for one another."""
+    half = len(values) // 2
+    return pairwise_sum(values[:half]) + pairwise_sum(values[half:]) if half else values[0]
 
 
 def weighted(f: VectorEmitter, terms: Sequence[tuple[Expr, Expr]]) -> Expr:

@@ -1,5 +1,6 @@
 """Sliding windows, line by line. With channels first, each channel is an image of one channel."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -9,13 +10,23 @@ import numpy as np
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import is_integer
+from tunecli.ops.layer import Window
 from tunecli.ops.pooling import MaxPool, MaxPoolBackward
 from tunecli.templates.tir import Expr, Memory, Variable, ceil_div
 from tunecli.templates.x86.frame import Function
-from tunecli.templates.x86.lines import MOST_PIXELS, NOTHING, Line, Source
-from tunecli.templates.x86.streams import Kernel, Streaming, VectorMaths, planes
+from tunecli.templates.x86.lines import MOST_PIXELS, NOTHING, Line, Source, load_parts
+from tunecli.templates.x86.streams import (
+    Kernel,
+    Streaming,
+    VectorMaths,
+    add_prefetch,
+    pairwise_sum,
+    planes,
+)
+from tunecli.templates.x86.vector import Lanes
 
 _WIDEST = 32  # taps along a line, which are unrolled
+_MOST_UNROLLED = 25  # taps; a larger window loops over its lines
 
 
 class Windowed(Kernel):
@@ -37,19 +48,49 @@ class Windowed(Kernel):
     def line(self) -> Line | None:
         return None
 
+    def sharing(self, sources: list[Source]) -> list[list[Source]]:
+        """In groups that share their loads."""
+        return [sources] if self.run_length < self.width else [[source] for source in sources]
+
+
+class _Best:
+    """The first of the largest values offered or, with `keep_nan`, the last NaN; and its index."""
+
+    def __init__(self, f: Function, keep_nan: bool) -> None:
+        self.f, self.keep_nan, self.empty = f, keep_nan, True
+
+    def offer(self, value: Expr, index: Expr) -> None:
+        f = self.f
+        if self.empty:
+            self.value, self.index, self.empty = f.variable(value), f.variable(index), False
+            return
+        wins = VectorMaths(f).beats(value, self.value.value, self.keep_nan)
+        self.index.value = f.select(wins, index, self.index.value)
+        self.value.value = f.select(wins, value, self.value.value)
+
 
 class Maximum(Windowed):
     """
-    for each vector of an output line, for each row and column of the window:
-        shuffle the tap's pixels into place; keep the larger ones and their indices
+    for each band of `rows` output lines, for each vector along them, for each input line:
+        shuffle each tap's pixels into place; keep the larger ones and their indices
+        offer those to the output lines whose windows hold this line
 
     A tap in the padding is replaced by the nearest that is not, which changes no result.
-    Testing each tap for a NaN would cost as much again, so a line is redone if its taps sum to one.
+    Testing each tap for a NaN would cost as much again, so a band with one is done again.
     """
 
     @classmethod
     def add_knobs(cls, space: Space, op: MaxPool, cpu: Cpu) -> None:
-        space.knob("unroll_rows", [True, False] if math.prod(op.kernel) <= 25 else [False])
+        w = op.windows[0]
+        most = 4 if w.dilation == 1 and math.prod(op.kernel) <= _MOST_UNROLLED else 1
+        space.split("rows", w.out, most=most, default=2)
+        add_prefetch(space, op, cpu, "none")
+
+    def cycles(self) -> float:
+        rows, w = self.config["rows"], self.down
+        lines = min(w.kernel, (w.kernel + (rows - 1) * w.stride) / rows)
+        each = lines * self.across.kernel * 1.2 + w.kernel + 2 + rows
+        return each * math.prod(self.op.out_shape) / self.width
 
     def line(self) -> Line:
         w = self.across
@@ -59,135 +100,206 @@ class Maximum(Windowed):
         return Line(maps, self.run_length, self.width)
 
     def _row(self, f: Function, out: Expr, tap: Expr) -> Expr:
+        """The first pixel of a tap's input line."""
         w = self.down
         start = f.index(out * w.stride - w.before)
         if w.before:
             tap = f.max(tap, -(start // w.dilation))
         if w.after > 0:
             tap = f.min(tap, (w.size - 1 - start) // w.dilation)
-        return f.let(start + tap * w.dilation)
+        return f.let((start + tap * w.dilation) * self.across.size)
 
     def run(self, f: Function) -> None:
-        op, down, line = self.op, self.down, self.line()
-        with planes(f, [self.images], down.out) as ((n,), first, last), f.loop(first, last) as y:
-            image = f.memory("input") + f.let(n * math.prod(op.in_size) * self.run_length)
-            start = f.let((n * down.out + y) * self.across.out * self.run_length)
-            outs = [f.memory(tensor.name) + start for tensor in op.outputs()]
-            rows = [self._row(f, y, tap) for tap in range(down.kernel * self.config["unroll_rows"])]
-            total = f.variable(f.splat(0, self.width, op.wide))
+        rows, height = self.config["rows"], self.down.out
+        with planes(f, [self.images], ceil_div(height, rows)) as ((n,), first, last):
+            with f.loop(first, last, name="band") as band:
+                y = f.let(f.min(band * rows, height - rows))  # the last band overlaps
+                total = self._band(f, n, y, rows, careful=False)
+                if not is_integer(self.op.dtype):
+                    with f.when(f.tirx.isnan(f.let(f.lane_sum(total)))), f.loop(rows) as row:
+                        self._band(f, n, y + row, 1, careful=True)
 
-            def compute(keep_nan: bool) -> None:
-                for at, lanes, taps in line.vectors(f):
-                    top = self._row(f, y, 0) if keep_nan or not rows else rows[0]
-                    best = [f.variable(part) for part in self._tap(f, image, top, taps[0])]
-                    seen = f.variable(best[0].value)
-                    for row in rows if rows and not keep_nan else self._rows(f, y):
-                        for tap in taps[1:] if row is top else taps:
-                            value, index = self._tap(f, image, row, tap)
-                            wins = VectorMaths(f).beats(value, best[0].value, keep_nan)
-                            best[1].value = f.select(wins, index, best[1].value)
-                            best[0].value = f.select(wins, value, best[0].value)
-                            seen.value = seen.value + value
-                    total.value = total.value + seen.value
-                    for out, variable in zip(outs, best, strict=False):
-                        f.store(out, at, variable.value, lanes)
+    def _band(self, f: Function, n: Expr, y: Expr, rows: int, careful: bool) -> Expr:
+        """Gives a NaN if any tap is one. Only if `careful` does that win."""
+        op, w, run = self.op, self.down, self.run_length
+        image, length = (
+            f.memory("input") + f.let(n * math.prod(op.in_size) * run),
+            self.across.out * run,
+        )
+        outs = [f.memory(t.name) + f.let((n * w.out + y) * length) for t in op.outputs()]
+        looped = careful or math.prod(op.kernel) > _MOST_UNROLLED
+        windows = [range(row * w.stride, row * w.stride + w.kernel) for row in range(rows)]
+        lines = {
+            tap: self._row(f, y, tap) for tap in ([0] if looped else sorted(set().union(*windows)))
+        }
+        span = self.width * (self.across.stride if run < self.width else 1)
+        seen = f.variable(f.splat(0, self.width, op.wide))
+        for at, lanes, taps in self.line().vectors(f):
+            bests = [_Best(f, careful) for _ in windows]
+            for tap, line in lines.items():
+                if not looped and tap >= w.kernel - w.stride:
+                    self.fetch(f, image + line * run + taps[0].start, span)
+                found = self._along(f, image, line, taps, seen, careful)
+                for best in (best for best, own in zip(bests, windows, strict=True) if tap in own):
+                    best.offer(*found)
+            if looped:
+                with f.loop(1, w.kernel, name="tap") as tap:
+                    bests[0].offer(
+                        *self._along(f, image, self._row(f, y, tap), taps, seen, careful)
+                    )
+            for row, best in enumerate(bests):
+                flat = best.index.value + f.cast(f.index(taps[0].pixel), "int32")
+                for out, result in zip(outs, (best.value.value, flat), strict=False):
+                    self.fetch(f, out + row * length + at, self.width, out=True)
+                    f.store(out, row * length + at, result, lanes)
+        return seen.value
 
-            compute(keep_nan=False)
-            if not is_integer(op.dtype):
-                with f.when(f.tirx.isnan(f.let(f.lane_sum(total.value)))):
-                    compute(keep_nan=True)
-
-    def _rows(self, f: Function, y: Expr) -> Iterator[Expr]:
-        with f.loop(self.down.kernel) as tap:
-            yield self._row(f, y, tap)
-
-    def _tap(self, f: Function, image: Memory, row: Expr, tap: Source) -> tuple[Expr, Expr]:
-        """Its values and their flat indices."""
-        first = f.let(row * self.across.size)
-        value = f.widen(tap.load(f, image + first * self.run_length), self.op.dtype)
-        return f.let(value), tap.pixels(f, first)
+    def _along(
+        self,
+        f: Function,
+        image: Memory,
+        line: Expr,
+        taps: list[Source],
+        seen: Variable,
+        careful: bool,
+    ) -> tuple[Expr, Expr]:
+        """One line's maximum. Its index counts from the first tap's pixel: a constant saves work."""
+        best, values = _Best(f, careful), []
+        for group in self.sharing(taps):
+            parts = load_parts(f, image + line * self.run_length, group)
+            for tap in group:
+                parts.append((tap.offsets, tap.pick(f, parts)))
+                values.append(f.let(f.widen(parts[-1][1], self.op.dtype)))
+                best.offer(values[-1], tap.pixels(f, -taps[0].pixel))
+        while len(values) > 2:  # on the multipliers, since the adders are busy comparing
+            values = [*values[3:], f.fma(*values[:3])]
+        seen.value = seen.value + pairwise_sum(values)
+        return best.value.value, best.index.value + f.cast(line, "int32")
 
 
 class Routing(Windowed):
-    """
-    for each band of `stride` lines of the input's gradient, for each vector along them:
-        load each window that holds its pixels once
-        add the window's gradient to each line where its index is the pixel's own
+    """The input falls into cells of `stride` pixels a side, which all meet their windows alike.
+
+    for each few `rows` of cells, for each vector along them:
+        for each window that meets the cell: add its gradient to the pixel that its index names
+        interleave the sums of the cell's pixels, and store them
     """
 
     @classmethod
     def declines(cls, op: MaxPoolBackward, cpu: Cpu) -> str | None:
-        return (
-            "it unrolls strides of up to 8"
-            if op.windows[0].stride > 8
-            else super().declines(op, cpu)
-        )
+        long = max(w.stride for w in op.windows) > 8
+        return "it unrolls strides of up to 8" if long else super().declines(op, cpu)
 
     @classmethod
     def add_knobs(cls, space: Space, op: MaxPoolBackward, cpu: Cpu) -> None:
-        space.knob("unroll", [1, 2])
+        shared = op.windows[0].stride <= 2 and math.prod(op.kernel) <= _MOST_UNROLLED
+        space.knob("rows", [2, 1] if shared else [1])
+        add_prefetch(space, op, cpu, "inputs")
 
     def line(self) -> Line:
-        """The first map is each pixel itself."""
+        """A map for each of a cell's pixels, then one for each window that meets it."""
         w = self.across
-        maps = [np.arange(w.size)]
-        for back in range(ceil_div(w.reach, w.stride)):
-            out, shift = np.divmod(maps[0] + w.before, w.stride)
-            out, shift = out - back, shift + back * w.stride
-            holds = (out >= 0) & (out < w.out) & (shift < w.reach) & (shift % w.dilation == 0)
-            maps.append(np.where(holds, out, NOTHING))
-        return Line(maps, self.run_length, self.width, w.stride)
+        cells = np.arange(ceil_div(w.size, w.stride))
+        maps = [np.where(cells * w.stride + p < w.size, cells, NOTHING) for p in range(w.stride)]
+        for windows in (cells + shift for shift in _meetings(w, 1)):
+            maps.append(np.where((windows >= 0) & (windows < w.out), windows, NOTHING))
+        return Line(maps, self.run_length, self.width, block=max(1, self.width // self.run_length))
 
     def run(self, f: Function) -> None:
-        down, across, line = self.down, self.across, self.line()
-        bands, backs = (
-            ceil_div(down.size + down.before, down.stride),
-            ceil_div(down.reach, down.stride),
-        )
-        with planes(f, [self.images], bands) as ((n,), first, last), f.loop(first, last) as band:
-            top = f.let(band * down.stride - down.before)
-            inner = f.all(
-                band >= backs - 1, band < down.out, top >= 0, top + down.stride <= down.size
-            )
-            for whole in f.branches(inner):
-                for at, lanes, (own, *sources) in line.vectors(
-                    f, self.config["unroll"] if whole else 1
-                ):
-                    flat = f.let(own.pixels(f, top * across.size))
-                    totals = [
-                        f.variable(f.splat(0, self.width, self.op.wide)) for _ in range(down.stride)
-                    ]
-                    for back in range(backs):
-                        with f.when(whole or f.all(band >= back, band - back < down.out)):
-                            start = (n * down.out + band - back) * across.out * self.run_length
-                            for source in (source for source in sources if not source.empty):
-                                self._route(f, source, start, back, flat, totals)
-                    for row, total in enumerate(totals):
-                        with f.when(whole or f.all(top + row >= 0, top + row < down.size)):
-                            start = (n * down.size + top + row) * across.size * self.run_length
-                            f.store(f.memory("grad_input"), start + at, total.value, lanes)
+        height, run, stride = self.down.size, self.run_length, self.across.stride
+        high, length = self.config["rows"] * self.down.stride, self.across.size * run
+        with (
+            planes(f, [self.images], ceil_div(height, high)) as ((n,), first, last),
+            f.loop(first, last) as band,
+        ):
+            top = f.let(f.index(band * high))
+            out = f.memory("grad_input") + f.let((n * height + top) * length)
+            for at, _, sources in self.line().vectors(f):
+                own = sources[:stride]
+                cells = own[0].pixels(f, 0) * stride + f.cast(top * self.across.size, "int32")
+                start = at + (own[0].pixel + own[0].shifts[0]) * (stride - 1) * run
+                for row, sums in enumerate(self._sums(f, n, band, f.let(cells), sources[stride:])):
+                    with f.when(row <= (height - 1) % high or top + row < height):
+                        self._store(f, out + row * length + start, own, sums)
 
-    def _route(
-        self,
-        f: Function,
-        source: Source,
-        start: Expr,
-        back: int,
-        flat: Expr,
-        totals: list[Variable],
-    ) -> None:
-        """From a window `back` above the band's own. An index beyond 32 bits matches no pixel."""
-        m, w, gradients = VectorMaths(f), self.down, f.memory("grad_output") + start
-        none = f.splat(0, self.width, str(gradients.buffer.dtype))
-        words = f.let(f.bits_as(source.load(f, f.memory("indices") + start), "int32"))
-        low, high = (f.let(f.shuffle([words], range(half, 2 * self.width, 2))) for half in (0, 1))
-        value = f.let(
-            m.select(m.equal(high, 0), f.widen(source.load(f, gradients, none), self.op.dtype), 0)
+    def _sums(
+        self, f: Function, n: Expr, band: Expr, cells: Expr, sources: list[Source]
+    ) -> list[list[Expr]]:
+        """For each row and column of the cells whose first pixels have these indices."""
+        m, tall, zero = VectorMaths(f), self.config["rows"], f.splat(0, self.width, self.op.wide)
+        sums = [[zero] * self.across.stride for _ in range(tall * self.down.stride)]
+        held = [
+            c
+            for c, s in zip(_meetings(self.across, 1).values(), sources, strict=True)
+            if not s.empty
+        ]
+        sources = [source for source in sources if not source.empty]
+        for number, (shift, rows) in enumerate(_meetings(self.down, tall).items() if held else ()):
+            found = self._windows(f, n, f.index(band * tall + shift), sources, new=number < tall)
+            for (index, value), columns in zip(found, held, strict=True):
+                for row, column in itertools.product(rows, columns):
+                    total, named = (
+                        sums[row][column],
+                        m.equal(index - cells, row * self.across.size + column),
+                    )
+                    sums[row][column] = f.let(
+                        m.select(named, value if total is zero else total + value, total)
+                    )
+        return sums
+
+    def _windows(
+        self, f: Function, n: Expr, y: Expr, sources: list[Source], new: bool
+    ) -> Iterator[tuple[Expr, Expr]]:
+        """Their indices as int32, and their gradients: 0 where an index has more bits."""
+        m, width, height = VectorMaths(f), self.width, self.down.out
+        start = f.let(
+            (n * height + f.min(f.max(y, 0), height - 1)) * self.across.out * self.run_length
         )
-        for row, total in enumerate(totals):
-            if row + back * w.stride in range(0, w.reach, w.dilation):
-                routed = m.equal(low, flat + row * self.across.size)
-                total.value = m.select(routed, total.value + value, total.value)
+        memories = [f.memory(name) + start for name in ("indices", "grad_output")]
+        exists = f.splat(f.cast(m.within(y, height), "uint32"), width)
+        for memory in memories * new:
+            self.fetch(f, memory + sources[0].start, width)
+        for group in self.sharing(sources):
+            indices, values = [], []
+            for (held, index), (_, value) in zip(
+                *(load_parts(f, memory, group) for memory in memories), strict=True
+            ):
+                low, high = (
+                    f.shuffle([f.bits_as(index, "uint32")], range(half, 2 * width, 2))
+                    for half in (0, 1)
+                )
+                indices.append((held, f.let(f.bits_as(low, "int32"))))
+                values.append(
+                    (held, f.let(m.select(high < exists, f.widen(value, self.op.dtype), 0)))
+                )
+            for source in group:
+                gaps = f.splat(0, width, self.op.wide) if None in source.offsets else None
+                yield source.pick(f, indices), source.pick(f, values, gaps)
+
+    def _store(self, f: Function, out: Memory, own: list[Source], sums: list[Expr]) -> None:
+        """From a vector for each of a cell's pixels to the order of memory."""
+        width, run = self.width, self.run_length
+        places = sorted(
+            (lane // run, pixel, lane)
+            for pixel, source in enumerate(own)
+            for lane, offset in enumerate(source.offsets)
+            if offset is not None
+        )
+        order = [pixel * width + lane for _, pixel, lane in places]
+        for vector, at in enumerate(range(0, len(order), width)):
+            part = order[at : at + width]
+            value = f.shuffle(sums, part + part[-1:] * (width - len(part)))
+            self.fetch(f, out + vector * max(run, width), width, out=True)
+            f.store(out, vector * max(run, width), value, Lanes(width, len(part)))
+
+
+def _meetings(w: Window, strides: int) -> dict[int, list[int]]:
+    """The pixels of so many cells that each window holds. Windows count from the first cell's."""
+    found: dict[int, list[int]] = {}
+    for stride, tap in itertools.product(range(strides), range(w.kernel)):
+        windows, pixel = divmod(tap * w.dilation - w.before, w.stride)
+        found.setdefault(stride - windows, []).append(stride * w.stride + pixel)
+    return dict(sorted(found.items(), reverse=True))
 
 
 class MaxPoolTemplate(Streaming):
