@@ -178,7 +178,7 @@ class FencedKernel(Kernel):
         return tvm_ffi.from_dlpack(memory)
 
     def launch(self, function, arguments):
-        pool.ready(self.threads, 0)
+        pool.prepare(self.threads, 0)
         scratch = self.allocate(self.signature.scratch_bytes(self.threads))
         function(*arguments, *[scratch, self.threads] * self.signature.managed)
 

@@ -2,6 +2,8 @@
 
 import ctypes
 import sys
+from collections.abc import Sequence
+from inspect import unwrap
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +11,8 @@ import numpy as np
 import tvm_ffi
 
 from tunecli.core.tensors import Tensor, numpy_dtype
+
+_may_share_memory = unwrap(np.may_share_memory)  # without the dispatch to other libraries
 
 
 class Slot:
@@ -19,9 +23,11 @@ class Slot:
         self._dtype = numpy_dtype(tensor.dtype)
         self._plain = tensor.dtype != "bfloat16"
         self._torch_dtype = None  # known from the first torch tensor on
+        # A compiled function checks shapes, types and devices. It cannot know a GPU's other needs.
+        self.self_checking = type(self) is Slot and self._plain
 
     def takes(self, value: Any) -> bool:
-        """Whether a kernel can use `value` as it is. This is the cost of every call."""
+        """Whether a kernel can use `value` as it is."""
         if type(value) is np.ndarray:
             fits = value.shape == self.shape and value.dtype == self._dtype
             return fits and self._plain and value.flags.carray
@@ -79,7 +85,8 @@ class Slot:
                 self.shape, dtype=getattr(sys.modules["torch"], self.tensor.dtype)
             )
         spare = np.empty(self.nbytes + 64, np.uint8)  # a store across two cache lines costs double
-        return np.ndarray(self.shape, self._dtype, spare, -spare.ctypes.data % 64)
+        start = ctypes.addressof(ctypes.c_char.from_buffer(spare))  # `.ctypes` is thrice as slow
+        return np.ndarray(self.shape, self._dtype, spare, -start % 64)
 
 
 def is_torch(value: Any) -> bool:
@@ -94,8 +101,30 @@ def address(dense: Any) -> int:
 def overlap(a: Any, b: Any) -> bool:
     """Whether two dense values share memory."""
     if type(a) is np.ndarray and type(b) is np.ndarray:
-        return np.may_share_memory(a, b)
+        return _may_share_memory(a, b)
     return -a.nbytes < address(a) - address(b) < b.nbytes
+
+
+def dense_and_apart(inputs: Sequence[Any], out: Any) -> bool:
+    """Whether all are dense arrays of one library, and `out` overlaps no input.
+
+    This is most of the cost of a small kernel's call, so it calls no other Python function.
+    """
+    kind = type(out)
+    if kind is np.ndarray:
+        for x in inputs:
+            if type(x) is not kind or not x.flags.carray or _may_share_memory(x, out):
+                return False
+        return out.flags.carray
+    if kind.__module__ != "torch" or not out.is_cpu:
+        return False
+    start, size = out.data_ptr(), out.nbytes
+    for x in inputs:
+        if type(x) is not kind or not (x.is_cpu and x.is_contiguous()):
+            return False
+        if -x.nbytes < x.data_ptr() - start < size:
+            return False
+    return out.is_contiguous()
 
 
 def assign(out: Any, result: Any) -> None:

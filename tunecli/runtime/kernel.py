@@ -7,8 +7,8 @@ import numpy as np
 
 from tunecli.core.errors import suggest
 from tunecli.core.tensors import Signature
-from tunecli.runtime.arrays import Slot, address, assign, overlap
-from tunecli.runtime.threads import allocate, pool
+from tunecli.runtime.arrays import Slot, address, assign, dense_and_apart, overlap
+from tunecli.runtime.threads import allocate, current_cpu, pool
 
 
 class Kernel:
@@ -37,7 +37,9 @@ class Kernel:
         return allocate(size)
 
     def launch(self, function: Any, arguments: Sequence[Any]) -> None:
-        scratch = pool.ready(self.threads, self._scratch_bytes)
+        threads, cpu, size, scratch = pool.state
+        if threads != self.threads or cpu != current_cpu() or size < self._scratch_bytes:
+            scratch = pool.prepare(self.threads, self._scratch_bytes)
         if self._managed:
             function(*arguments, scratch, self.threads)
         else:
@@ -71,8 +73,21 @@ class BoundKernel:
                 kernel.launch(kernel.module["pack"], [*constants.values(), self._fixed[0][1]])
         self._slots = list(self._variables.values())
         self._single = len(self._outputs) == 1
+        # Whether main(*inputs, *tail, out) is the whole call, and can judge its arguments itself.
+        self._tail = [value for _, value in self._fixed]
+        plain = all(slot.self_checking for slot in self._slots + self._outputs)
+        plain &= self._single and not self._held and (signature.managed or not constants)
+        self._arity = len(self._slots) if plain and self._slots else -1
 
     def __call__(self, *args: Any, out: Any = None, **named: Any) -> Any:
+        if len(args) == self._arity and not named:
+            y = self._outputs[0].empty(args[0]) if out is None else out
+            try:
+                if dense_and_apart(args, y):
+                    self.kernel.launch(self._main, (*args, *self._tail, y))
+                    return y
+            except (TypeError, ValueError, BufferError):
+                pass  # it refused before it wrote anything; the checks below will name the cause
         if not named and not self._held and self._take_as_they_are(args, self._slots, ()):
             if out is None:
                 outs = [slot.empty(args[0] if args else None) for slot in self._outputs]

@@ -15,7 +15,7 @@ from tunecli.core.machine import physical_cores
 
 _HUGE_PAGE = 2 << 20
 _ONE_CORE_EACH = -2  # TVM's affinity mode in which the caller lists the CPUs
-_current_cpu = ctypes.PyDLL(None).sched_getcpu
+current_cpu = ctypes.PyDLL(None).sched_getcpu
 
 # TVM's idle threads otherwise spin for a tenth of a second after every call.
 os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "5000")
@@ -46,18 +46,20 @@ class _Pool(threading.local):
     Left alone, Linux often wakes a worker on the caller's core and keeps both there for seconds.
     """
 
-    placed = (0, 0)  # the number of threads, and the caller's CPU
-    scratch: Any = None
-    scratch_bytes = -1
+    # The number of threads, the caller's CPU, and the scratch memory's size and tensor. Every
+    # call reads them, and one thread-local lookup is quicker than four.
+    state: tuple[int, int, int, Any] = 0, 0, -1, None
     forked = False
 
-    def ready(self, threads: int, scratch_bytes: int) -> Any:
+    def prepare(self, threads: int, scratch_bytes: int) -> Any:
         """Get set for a kernel, and give its scratch memory."""
-        if (place := (threads, _current_cpu())) != self.placed:
+        place, (size, scratch) = (threads, current_cpu()), self.state[2:]
+        if place != self.state[:2]:
             self._place(*place)
-        if scratch_bytes > self.scratch_bytes:
-            self.scratch, self.scratch_bytes = allocate(scratch_bytes), scratch_bytes
-        return self.scratch
+        if scratch_bytes > size:
+            size, scratch = scratch_bytes, allocate(scratch_bytes)
+        self.state = *place, size, scratch
+        return scratch
 
     def _place(self, threads: int, own: int) -> None:
         cores = sorted(physical_cores(), key=lambda cpus: (own not in cpus, cpus[0] < own))
@@ -65,12 +67,11 @@ class _Pool(threading.local):
         cpus = [cpu for rank in zip_longest(*cores) for cpu in rank if cpu is not None]
         configure = tvm_ffi.get_global_func("runtime.config_threadpool")
         configure(_ONE_CORE_EACH, threads, [str(cpu) for cpu in cpus[: 1 if self.forked else None]])
-        self.placed = threads, own
 
     def after_fork(self) -> None:
         """The workers stay behind in the parent, so the child works alone and pins nothing."""
-        if self.placed[0]:
-            self.forked, self.placed = True, (0, 0)
+        if self.state[0]:
+            self.forked, self.state = True, _Pool.state
             os.environ["TVM_BIND_THREADS"] = "0"
 
 
