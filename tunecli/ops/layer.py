@@ -4,6 +4,7 @@ import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from tunecli.core.tensors import Tensor, is_integer
@@ -86,19 +87,19 @@ class Layer:
     slope: float = 0.0
     constant_weights: bool = True  # false: they are packed in every call
 
-    @property
+    @cached_property
     def taps(self) -> int:
         return math.prod(window.kernel for window in self.windows)
 
-    @property
+    @cached_property
     def in_size(self) -> tuple[int, ...]:
         return tuple(window.size for window in self.windows)
 
-    @property
+    @cached_property
     def out_size(self) -> tuple[int, ...]:
         return tuple(window.out for window in self.windows)
 
-    @property
+    @cached_property
     def weights(self) -> int:
         return self.groups * self.in_channels * self.out_channels * self.taps
 

@@ -29,8 +29,10 @@ def output_image(layer: Layer) -> Image:
 
 def image_bytes(layer: Layer) -> int:
     """Of the layer's input, output and residual."""
-    written = output_image(layer).elements * ITEM_BYTES[layer.y.dtype]
-    read = input_image(layer).elements * ITEM_BYTES[layer.x.dtype]
+    pixels = layer.batch * layer.groups * math.prod(layer.out_size)
+    written = pixels * layer.out_channels * ITEM_BYTES[layer.y.dtype]
+    pixels = layer.batch * layer.groups * math.prod(layer.in_size)
+    read = pixels * layer.in_channels * ITEM_BYTES[layer.x.dtype]
     return read + written * (2 if layer.residual else 1)
 
 
@@ -77,6 +79,9 @@ class Algorithm(ABC):
     @abstractmethod
     def pack(self, f: Function) -> None:
         """One thread's share of packing the weights."""
+
+    def finish_packing(self, f: Function) -> None:  # noqa: B027
+        """Parallel steps that need all threads' shares to be packed."""
 
     @abstractmethod
     def run(self, f: Function) -> None: ...
@@ -158,6 +163,8 @@ class Arranged:
                     pack_bias(f, layer)
                 for step in steps:
                     step.pack(f)
+            for step in steps:
+                step.finish_packing(f)
 
         def run(f: Function) -> None:
             for name, image in self.before.items():

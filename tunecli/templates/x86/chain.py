@@ -111,6 +111,10 @@ class _Rows:
         for part in self.parts:
             part.pack(f)
 
+    def finish_packing(self, f: Function) -> None:
+        for part in self.parts:
+            part.finish_packing(f)
+
     def run(self, f: Function) -> None:
         last = self.layers[-1]
         with f.parallel():

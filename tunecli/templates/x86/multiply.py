@@ -1,15 +1,17 @@
 """The register tile at the heart of every matrix product, and the instruction that feeds it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Space
 from tunecli.core.tensors import ITEM_BYTES, is_integer
 from tunecli.ops.layer import Layer
-from tunecli.templates.tir import Expr, ceil_div
+from tunecli.templates.tir import Expr, Variable, ceil_div
 from tunecli.templates.x86.costs import step_cycles
 from tunecli.templates.x86.vector import VectorEmitter
+
+Loader = Callable[[int], Expr]  # of the operand for one row, or for one vector
 
 
 @dataclass(frozen=True)
@@ -60,37 +62,54 @@ class RegisterTile:
         self._dot = dot or Dot("float32")
         self.sums = {(r, v): f.variable(zero) for r in self.rows for v in self.vectors}
 
-    def step(self, row: Callable[[int], Expr], vector: Callable[[int], Expr]) -> None:
-        """The fewer operands are held in registers while the others pass by."""
-        f, by_row = self.f, len(self.vectors) <= len(self.rows)
-        held = (
-            [f.let(vector(v)) for v in self.vectors]
-            if by_row
-            else [f.let(row(r)) for r in self.rows]
-        )
-        for i in self.rows if by_row else self.vectors:
-            passing = f.let(row(i) if by_row else vector(i))
-            for j, operand in enumerate(held):
-                total, x, w = (
-                    (self.sums[i, j], passing, operand)
-                    if by_row
-                    else (self.sums[j, i], operand, passing)
-                )
-                total.value = self._dot.add(f, total.value, x, w)
+    def step(self, row: Loader, vector: Loader) -> None:
+        for total, (x,), (w,) in self._meetings([row], [vector]):
+            total.value = self._dot.add(self.f, total.value, x, w)
+
+    def paired_step(self, row0: Loader, vector0: Loader, row1: Loader, vector1: Loader) -> None:
+        """Two steps in one multiply-add, which also adds x₀x₁ + w₀w₁."""
+        for total, (x0, x1), (w0, w1) in self._meetings([row0, row1], [vector0, vector1]):
+            total.value = self.f.fma_in_place(x0 + w1, x1 + w0, total.value)
+
+    def _meetings(
+        self, rows: Sequence[Loader], vectors: Sequence[Loader]
+    ) -> Iterator[tuple[Variable, list[Expr], list[Expr]]]:
+        """Each sum with its operands. The fewer are held in registers while the others pass by."""
+
+        def loaded(loaders: Sequence[Loader], index: int) -> list[Expr]:
+            return [self.f.let(load(index)) for load in loaders]
+
+        if len(self.vectors) <= len(self.rows):
+            held = [loaded(vectors, v) for v in self.vectors]
+            for r in self.rows:
+                xs = loaded(rows, r)
+                yield from ((self.sums[r, v], xs, ws) for v, ws in enumerate(held))
+        else:
+            held = [loaded(rows, r) for r in self.rows]
+            for v in self.vectors:
+                ws = loaded(vectors, v)
+                yield from ((self.sums[r, v], xs, ws) for r, xs in enumerate(held))
 
     def __iter__(self) -> Iterator[tuple[int, int, Expr]]:
         return ((r, v, total.value) for (r, v), total in self.sums.items())
 
 
-def add_register_tile(space: Space, cpu: Cpu, most_rows: int, columns: int, spare: int = 1) -> None:
-    """The knobs `rows` and `vectors`, for a product with so many vectors of `columns`."""
+def add_register_tile(
+    space: Space, cpu: Cpu, most_rows: int, columns: int, spare: int = 1, held: int = 1
+) -> None:
+    """The knobs `rows` and `vectors`, for a product with so many vectors of `columns`.
+
+    Beside the sums, the registers hold the shorter side's operands `held` times over, and `spare`.
+    """
     most_rows = min(most_rows, cpu.registers // 2 if columns == 1 else cpu.registers // 2 - 2)
     space.knob("rows", range(1, most_rows + 1), min(4, most_rows))
     space.knob("vectors", range(1, min(columns, cpu.registers // 4) + 1), 2)
     space.couple("rows", "vectors")
     space.require(
         "the register tile fits in the registers",
-        lambda c: c["rows"] * c["vectors"] + min(c["rows"], c["vectors"]) + spare <= cpu.registers,
+        lambda c: (
+            c["rows"] * c["vectors"] + held * min(c["rows"], c["vectors"]) + spare <= cpu.registers
+        ),
     )
     busy = min(4, most_rows * min(columns, 2) // 2)
     space.require(

@@ -1,6 +1,7 @@
 """Vectors, masks and arithmetic on x86, on top of the shared vocabulary."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -20,6 +21,14 @@ define <16 x float> @bfloat16_dot(<16 x float> %total, <16 x i32> %x, <16 x i32>
       <16 x float> %total, <32 x bfloat> %a, <32 x bfloat> %b)
   ret <16 x float> %sum
 }
+"""
+# Left to itself, LLVM moves a sum into the register of a factor that is no longer needed. The
+# copies that bring it back fill the pipeline, and then the registers.
+_FMA_IN_PLACE = """
+define {0} @fma_in_place({0} %a, {0} %b, {0} %total) {{
+  %sum = call {0} asm "vfmadd231ps $2, $1, $0", "=v,v,v,0"({0} %a, {0} %b, {0} %total) memory(none)
+  ret {0} %sum
+}}
 """
 
 
@@ -54,7 +63,7 @@ class VectorEmitter(Emitter):
     def __init__(self, cpu: Cpu) -> None:
         super().__init__()
         self.cpu = cpu
-        self.imported = ""  # LLVM IR that the function calls into
+        self.imported: set[str] = set()  # LLVM IR that the function calls into
 
     def function(self, name: str) -> Any:
         function = super().function(name)
@@ -62,7 +71,7 @@ class VectorEmitter(Emitter):
             return function
         from tvm.ir import StringImm
 
-        source = StringImm(self.imported)
+        source = StringImm("".join(sorted(self.imported)))
         body = self.tirx.AttrStmt(self.index(0), "pragma_import_llvm", source, function.body)
         return function.with_body(body)
 
@@ -86,9 +95,14 @@ class VectorEmitter(Emitter):
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return a * b + c if is_integer(scalar_type(c)) else self.intrinsic("llvm.fmuladd", a, b, c)
 
+    def fma_in_place(self, a: Expr, b: Expr, total: Expr) -> Expr:
+        """Of whole float32 vectors, with the result in the register of `total`."""
+        self.imported.add(_FMA_IN_PLACE.format(f"<{lane_count(total)} x float>"))
+        return self.tirx.call_pure_extern(total.ty, "fma_in_place", a, b, total)
+
     def bfloat16_dot(self, total: Expr, x: Expr, w: Expr) -> Expr:
         """`total` plus the products of the two bfloat16 in each 32-bit lane."""
-        self.imported = _BFLOAT16_DOT
+        self.imported.add(_BFLOAT16_DOT)
         return self.tirx.call_pure_extern(total.ty, "bfloat16_dot", total, x, w)
 
     def cast(self, value: Expr, dtype: str) -> Expr:
@@ -107,15 +121,30 @@ class VectorEmitter(Emitter):
         copies = ceil_div(len(indices), sum(map(lane_count, vectors)))
         return self.tirx.Shuffle(list(vectors) * copies, [self.const(i, "int32") for i in indices])
 
-    def lane_sum(self, vector: Expr, run: int | None = None) -> Expr:
-        """The sums of each `run` neighbouring lanes; by default, of all."""
-        width = lane_count(vector)
-        left = width // (run or width)
-        while width > left:
+    def across(self, vector: Expr, combine: Callable[[Expr, Expr], Expr], run: int = 0) -> Expr:
+        """In every lane, the combination of its `run` neighbouring lanes; by default, of all."""
+        lanes = range(lane_count(vector))
+        for bit in range((run or len(lanes)).bit_length() - 1):
             vector = self.let(vector)
-            even, odd = (self.shuffle([vector], range(at, width, 2)) for at in (0, 1))
-            vector, width = even + odd, width // 2
+            vector = combine(vector, self.shuffle([vector], [lane ^ (1 << bit) for lane in lanes]))
         return vector
+
+    def lane_sum(self, vector: Expr, run: int = 0) -> Expr:
+        """The sums of each `run` neighbouring lanes; by default, of all.
+
+        Plain additions would become `vhaddps`, which confines their operands to 16 registers
+        wherever they live. So the lanes that are not needed subtract instead.
+        """
+        width, bits = lane_count(vector), itertools.count()
+
+        def combine(own: Expr, partner: Expr) -> Expr:
+            bit, signs = next(bits), [self.like(sign, own) for sign in (1, -1)]
+            picks = [(lane >> bit & 1) * width for lane in range(width)]
+            return self.fma(partner, self.shuffle(signs, picks), own)
+
+        if (run := run or width) == 1:
+            return vector
+        return self.shuffle([self.across(vector, combine, run)], range(0, width, run))
 
     def widen(self, stored: Expr, dtype: str) -> Expr:
         """From a tensor's type to the type of its sums."""

@@ -27,6 +27,8 @@ from tunecli.templates.x86.winograd_product import Product
 
 
 class Winograd(WinogradPlan):
+    product = Product
+
     @classmethod
     def declines(cls, layer: Layer, cpu: Cpu) -> str | None:
         return winograd_space.declines(cls, layer, cpu)
@@ -180,13 +182,13 @@ class Winograd(WinogradPlan):
 
     def _multiply(self, f: Function, row_tiles: Expr, start: Expr, stop: Expr) -> None:
         """A range of the panels, for every point."""
-        product = Product(f, self, row_tiles)
+        product = self.product(f, self, row_tiles)
         with f.loop(self.outer_points, name="point") as point:
             product.run(point, start, stop, start)
 
     def _multiply_share(self, f: Function, row_tiles: Expr) -> None:
         """This thread's share of all points' panels."""
-        product, panels = Product(f, self, row_tiles), self.layer.groups * self.panels
+        product, panels = self.product(f, self, row_tiles), self.layer.groups * self.panels
         first, last = f.share(self.outer_points * panels)
         with f.loop(f.div(first, panels), f.div(last + panels - 1, panels), name="point") as point:
             own = f.max(first - point * panels, 0), f.min(last - point * panels, panels)

@@ -15,6 +15,9 @@ from tunecli.templates.x86.algorithm import Algorithm
 _MOST_TILE_POINTS = 1024  # a tile's passes then work within 64 KB
 _MOST_PACKED_BYTES = 192 << 20
 _MOST_BLOCK_BYTES = 48 << 20
+# Paired products round a little more on the test inputs, and more again where a few channels of
+# the input or the weights stand far above the rest.
+_PAIRED_MARGIN = 3
 
 PREFETCH = ("none", "weights", "images", "all")  # each adds to the one before; `all`, the workspace
 
@@ -32,6 +35,8 @@ def axes_of(window: Window, tile: int, piece: int, nest: int = 0) -> tuple[Axis,
 
 
 class WinogradPlan(Algorithm):
+    paired = False  # whether the products are those of `paired.py`
+
     def __init__(self, layer: Layer, cpu: Cpu, config: Config) -> None:
         super().__init__(layer, cpu, config)
         axes: tuple[Axis, ...] = ()
@@ -68,7 +73,8 @@ class WinogradPlan(Algorithm):
         self.tile_vectors = layer.groups * max(self.terms * self.in_vectors, self.columns)
         self.tile_size = (self.tile_vectors * self.slots | 1) * self.lanes
         self.weight_grid = [axis.distinct.points for axis in axes[: len(axes) - (self.span > 1)]]
-        self.weight_bytes = self.panel_start(math.prod(self.weight_grid), 0, 0) * 4
+        self.distinct_points = math.prod(self.weight_grid)
+        self.weight_bytes = self.panel_start(self.distinct_points, 0, 0) * 4
 
     def fetches(self, level: str) -> bool:
         return PREFETCH.index(self.config["prefetch"]) >= PREFETCH.index(level)
@@ -97,7 +103,8 @@ class WinogradPlan(Algorithm):
     @cached_property
     def error(self) -> float:
         additions = self.steps / self.chunks + self.chunks
-        return bilinear.rounding_error(self.axes, additions)
+        margin = _PAIRED_MARGIN if self.paired else 1
+        return margin * bilinear.rounding_error(self.axes, additions)
 
     @property
     def room(self) -> int:

@@ -64,9 +64,7 @@ class Product:
                                 bundle, work, self.u + here, group, chunk, vectors, ahead
                             )
                             column = group * plan.columns + panel * plan.vectors
-                            self._store(
-                                bundle, tiles, work + column * plan.slots * plan.lanes, chunk
-                            )
+                            self._store(bundle, tiles, work, row_tile, column, chunk)
 
     def _weight_of(self, point: Expr) -> Expr:
         f, grid = self.f, self.plan.weight_grid
@@ -129,8 +127,7 @@ class Product:
         ahead: Variable,
     ) -> list[RegisterTile]:
         f, plan, lanes, width = self.f, self.plan, self.plan.lanes, self._width(vectors)
-        channels, unroll = plan.layer.in_channels, plan.unroll
-        fetches = plan.fetches("weights")
+        channels, fetches = plan.layer.in_channels, plan.fetches("weights")
         per_group, zero = plan.terms * plan.in_vectors, f.splat(0, lanes, "float32")
         tiles = [RegisterTile(f, plan.rows, vectors, zero) for _ in bundle.places]
         passes = ceil_div(plan.span, 2)
@@ -145,7 +142,8 @@ class Product:
             for left in lefts if fetches else ():
                 for r in range(plan.rows):
                     f.prefetch(left, r * plan.tile_size + plan.span * lanes, level=2)
-            for c in unrolled(f, count, unroll, channels % unroll == 0):
+
+            def operands(c: Expr) -> list[tuple[Callable, Callable]]:
                 if fetches:
                     for line in range(ceil_div(width, 16 * plan.usual_block * passes)):
                         f.prefetch(self.u, ahead.value + line * 16)
@@ -155,16 +153,43 @@ class Product:
                     bundle.weights(lambda t: f.load(step, (t * vectors + j) * lanes, lanes))  # noqa: B023
                     for j in range(vectors)
                 ]
-                for tile, left, own in zip(tiles, lefts, zip(*weights, strict=True), strict=True):
-                    tile.step(partial(self._broadcast, left + c), own.__getitem__)
+                return [
+                    (partial(self._broadcast, left + c), own.__getitem__)
+                    for left, own in zip(lefts, zip(*weights, strict=True), strict=True)
+                ]
+
+            self._steps(count, tiles, operands)
         return tiles
+
+    def _steps(
+        self,
+        count: Expr,
+        tiles: Sequence[RegisterTile],
+        operands: Callable[[Expr], list[tuple[Callable, Callable]]],
+    ) -> None:
+        """The steps within one vector of V. `operands` gives a step's loaders for each tile."""
+        unroll = self.plan.unroll
+        for c in unrolled(self.f, count, unroll, self.plan.layer.in_channels % unroll == 0):
+            for tile, loaders in zip(tiles, operands(c), strict=True):
+                tile.step(*loaders)
 
     def _broadcast(self, first_row: Memory, row: int) -> Expr:
         return self.f.splat(self.f.read(first_row, row * self.plan.tile_size), self.plan.lanes)
 
-    def _store(self, bundle: _Bundle, tiles: list[RegisterTile], m: Memory, chunk: Expr) -> None:
+    def _complete(self, tile: RegisterTile, row_tile: Expr, column: Expr, chunk: Expr) -> None:
+        """What the sums still need before they are stored."""
+
+    def _store(
+        self,
+        bundle: _Bundle,
+        tiles: list[RegisterTile],
+        work: Memory,
+        row_tile: Expr,
+        column: Expr,
+        chunk: Expr,
+    ) -> None:
         f, plan, lanes = self.f, self.plan, self.plan.lanes
-        cells = []
+        cells, m = [], work + column * plan.slots * lanes
         for index, (tile, place) in enumerate(zip(tiles, bundle.places, strict=True)):
             start = m + f.let(place * lanes)
             for (r, j), total in tile.sums.items():
@@ -174,5 +199,6 @@ class Product:
         with f.when(chunk > 0):
             for total, cell in cells:
                 total.value += f.load(cell, 0, lanes)
+        self._complete(tiles[0], row_tile, column, chunk)
         for total, cell in cells:
             f.store(cell, 0, total.value)

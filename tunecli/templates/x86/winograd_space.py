@@ -25,7 +25,8 @@ def declines(planned: type[WinogradPlan], layer: Layer, cpu: Cpu) -> str | None:
         return "its transforms round in float32"
     if not all(map(bilinear.supports, layer.windows)):
         return "a transposed axis has both a stride and a dilation"
-    if all(w.kernel == 1 or (w.kernel <= w.stride and not w.transposed) for w in layer.windows):
+    apart = (w.kernel == 1 or (w.kernel <= w.stride and not w.transposed) for w in layer.windows)
+    if all(apart) and not planned.paired:
         return "no two outputs share an input"
     widest = max(layer.in_channels, layer.out_channels)
     if layer.groups > 1 and 2 * widest <= lanes_of(cpu, "float32"):
@@ -73,15 +74,16 @@ def add_knobs(
     tiles = _add_tiles(space, layer)
     fans = math.prod(w.stride for w in layer.windows if w.transposed)
     columns = fans * ceil_div(layer.out_channels, lanes_of(cpu, "float32"))
-    add_register_tile(space, cpu, min(16, layer.batch * math.prod(layer.out_size)), columns)
+    most_rows, paired = min(16, layer.batch * math.prod(layer.out_size)), planned.paired
+    add_register_tile(space, cpu, most_rows, columns, *(4, 2) * paired)
     space.knob("block", [1, 2, 3, 4, 6, 8, 12, 16, 24, 48])
-    space.knob("parallel", ["tiles", "channels", "stages"][: 3 if cpu.threads > 1 else 1])
+    space.knob("parallel", ["tiles", "channels", "stages"][: 3 - paired if cpu.threads > 1 else 1])
     space.knob("prefetch", PREFETCH, "images")
     space.couple("block", "parallel")
     steps = layer.taps * ceil_div(layer.in_channels, 16) * 16
     space.knob("depth", [n for n in (16, 32, 64, 128, 256) if n < 2 * steps], 64)
-    space.knob("unroll", [1, 2, 4], 2)
-    space.knob("late", [False, True])
+    space.knob("unroll", [1, 2] if paired else [1, 2, 4], 2 - paired)
+    space.knob("late", [False] if paired else [False, True])
 
     def late_is_possible(c: Config) -> bool:
         transformed = c["nest"] or min(c["tile_w"], c["piece_w"]) > 1
@@ -94,7 +96,7 @@ def add_knobs(
 
     def sound(config: Config) -> bool:
         plan = planned(layer, cpu, config)
-        exact_enough = plan.points == 1 or plan.error <= tolerance
+        exact_enough = (plan.points == 1 and not paired) or plan.error <= tolerance
         return plan.vectors <= plan.columns and exact_enough and plan.fits()
 
     space.require("it fits in memory, and rounds within the tolerance", sound)
@@ -108,7 +110,7 @@ def add_knobs(
         }
         start["depth"] = min(depth, space.knobs["depth"][-1])
         space.also_start(**start, parallel="tiles", block=4)
-        space.also_start(**start, parallel="channels", block=24, late=size > 2)
+        space.also_start(**start, parallel="channels", block=24, late=size > 2 and not paired)
 
 
 def model(plan: WinogradPlan) -> dict[str, float]:
@@ -136,10 +138,14 @@ def model(plan: WinogradPlan) -> dict[str, float]:
             plan.rows + plan.planes / 3, (2 * plan.rows / plan.vectors + plan.planes + 1) / 2
         )
         step = plan.columns * (pair * 1.08 + 0.1) / 2 * (1.15 if sums < 6 else 1)
+    if plan.paired:
+        step = 0.8 * step + 0.03 * plan.panels * (plan.rows + plan.vectors)
     overhead = plan.chunks * (plan.rows * plan.columns + 20 * plan.panels)
     overhead += plan.terms * plan.in_vectors * plan.panels * 4
     visits = products * row_tiles * plan.points * layer.groups
     multiply = visits * (plan.steps * step + 0.4 * overhead)
+    if plan.paired:
+        multiply += tiles * plan.points * (25 + 2.5 * in_vectors + 2 * products * out_vectors)
     transforms = tiles * ins * in_vectors * transform_cycles(plan.axes, "b")
     transforms += tiles * outs * out_vectors * transform_cycles(plan.axes, "a")
 
@@ -150,7 +156,7 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     chunk = plan.depth * plan.lanes * plan.vectors * plan.planes * cpu.vector_bytes
     reach = block + min(weights, block + 0.3 * cpu.l2_bytes)  # what passes between two uses
     workspace = tiles * per_tile * (in_vectors * ins + out_vectors * outs)
-    again = plan.outer_points / math.prod(plan.weight_grid) - 1  # of points that share weights
+    again = plan.outer_points / plan.distinct_points - 1  # of points that share weights
     reuses = row_tiles * ceil_div(plan.span, 2) - blocks
     stream = partial(costs.stream_cycles, cpu)
     carry = stream(workspace, reach, block * threads)

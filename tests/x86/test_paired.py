@@ -1,0 +1,92 @@
+"""Paired products add inputs to weights, so their accuracy must not depend on the sizes of either."""
+
+import random
+
+import numpy as np
+import pytest
+from random_ops import checked, cpu, job_for, make_op, spaces_for
+
+from tunecli.core.records import Candidate
+from tunecli.measure import trial
+from tunecli.ops.base import widened
+
+TEMPLATE = "x86.paired"
+LAYERS = {
+    "pointwise": {"op": "conv2d", "kernel": 1},
+    "dense": {"op": "conv2d", "kernel": 3, "padding": 1, "weight_layout": "HWIO"},
+    "transposed": {"op": "conv2d_transpose", "kernel": 4, "stride": 2, "weight_layout": "HWIO"},
+}
+
+
+@pytest.fixture(params=["x86:znver3", "x86:znver4"])
+def target(request):
+    """Offered on AMD's cores alone, but any CPU with their instructions can run it."""
+    if not cpu(request.param).runnable:
+        pytest.skip(f"this CPU cannot run {request.param}")
+    return cpu(request.param)
+
+
+def layer(kind, channels=256, **keys):
+    shape = {"layout": "NHWC", "input": [1, 14, 14, channels], "out_channels": channels}
+    return make_op(**shape | LAYERS[kind] | keys)
+
+
+def run(op, target, x, weight):
+    job = job_for(op, target)
+    candidate = Candidate(TEMPLATE, spaces_for(op, target)[TEMPLATE].default)
+    kernel = job.backend.kernel(trial.compiled(job, candidate), target)
+    inputs = {"input": x.astype("float32"), "weight": weight.astype("float32")}
+    with np.errstate(invalid="ignore"):
+        return kernel.bind(**inputs)(), op.reference(widened(inputs))[0]
+
+
+def hard_inputs(rng, x, w):
+    channels = x.shape[-1]
+    spread = np.exp(rng.normal(0, 5, channels))
+    yield "tiny inputs", x * 1e-25, w
+    yield "huge inputs", x * 1e25, w * 1e-8
+    yield "channels that the weights even out", x * spread, w / spread[:, None]
+    yield "outputs of all sizes", x, w * spread
+    yield (
+        "heavy tails",
+        x * np.exp(rng.normal(0, 1.5, x.shape)),
+        w * np.exp(rng.normal(0, 1, w.shape)),
+    )
+    yield "a mean in both", abs(x) + 3, abs(w)
+    yield "sparse inputs", x * (rng.random(x.shape) < 0.05), w
+    yield "pruned weights", x, w * (rng.random(w.shape) < 0.1)
+    yield (
+        "a dead channel that is huge",
+        x * np.where(np.arange(channels), 1, 1e9),
+        w * np.sign(np.arange(channels))[:, None],
+    )
+    yield "one channel far above the rest", x * np.where(np.arange(channels), 1, 1e3), w
+    yield "a pair far above the rest", x * np.where(np.arange(channels) > 1, 1, 1e3), w
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_every_output_channel_is_within_the_tolerance(kind, target):
+    op, rng = layer(kind), np.random.default_rng(0)
+    for name, x, w in hard_inputs(rng, *(rng.normal(size=t.shape) for t in op.inputs())):
+        got, wanted = (y.reshape(-1, y.shape[-1]) for y in run(op, target, x, w))
+        if name == "outputs of all sizes":
+            got, wanted = got / wanted.std(0), wanted / wanted.std(0)
+        error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
+        assert error < op.default_tolerance(), name
+
+
+def test_zeros_stay_zeros_and_what_is_not_finite_stays_in_its_pixel(target):
+    op, rng = layer("pointwise", 64), np.random.default_rng(0)
+    x, w = (rng.normal(size=t.shape) for t in op.inputs())
+    x[0, 0, 0], x[0, 1, 1, 5], x[0, 2, 2, 6], w[..., 3] = 0, np.inf, np.nan, 0
+    got, wanted = run(op, target, x, w)
+    np.testing.assert_array_equal(got == 0, wanted == 0)
+    np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+def test_random_configs_with_ragged_channels(kind, target):
+    op = layer(kind, 44, out_channels=101, bias=True, activation="relu")
+    space, rng = spaces_for(op, target)[TEMPLATE], random.Random(0)
+    for config in space.sample(rng), space.sample(rng):
+        assert checked(op, TEMPLATE, config, target).status == "ok", config
