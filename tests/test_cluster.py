@@ -140,7 +140,7 @@ def test_hosts_of_one_kind_share_batches_and_outlast_a_frozen_one(
             space = REGISTRY["x86.traced"].space(job.op, job.target, job.tolerance)
             every = [Candidate("x86.traced", config) for config in space.grid()][::5]
             outcomes = list(hosts.measure(job, every[:4]))
-            assert sorted(c.key for c, _ in outcomes) == sorted(c.key for c in every[:4])
+            assert sorted(repr(c) for c, _ in outcomes) == sorted(map(repr, every[:4]))
             assert {host for host, _ in builds(tmp_path)} == {"a", "b"}
             known = {outcome.code for _, outcome in outcomes}
             again = hosts.measure(job, every[:2], known_code=known)

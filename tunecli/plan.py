@@ -1,5 +1,6 @@
 """One workload on one target: which templates compete, and what the log knows of them."""
 
+import itertools
 import logging
 import math
 from collections import Counter, defaultdict
@@ -11,7 +12,7 @@ from functools import cached_property
 from tunecli.core.errors import InputError, suggest
 from tunecli.core.log import read_records
 from tunecli.core.machine import Target
-from tunecli.core.records import HEADROOM, Candidate, Outcome, Record, leaders
+from tunecli.core.records import HEADROOM, Candidate, Outcome, Record, Standing
 from tunecli.core.results import Result, Results
 from tunecli.core.settings import Settings
 from tunecli.core.space import Space
@@ -19,6 +20,9 @@ from tunecli.measure.backend import KINDS
 from tunecli.measure.trial import Job
 from tunecli.ops.workload import Workload
 from tunecli.templates import matches, templates
+from tunecli.templates.base import source_hash
+
+_FORMER_LEADERS = 3
 
 
 @dataclass(frozen=True)
@@ -63,6 +67,15 @@ class Plan:
         target = replace(self.target, cold=self.job.cache == "cold")
         return {name: t.space(op, target, allowed) for name, t in self.templates.items()}
 
+    @cached_property
+    def sources(self) -> dict[str, str]:
+        """Built-in rivals share one, so that a change to any starts their contest afresh."""
+        op, every = self.workload.op, templates(self.target.kind).values()
+        shared = source_hash(
+            op, *(t for t in every if t.built_in and not t.declines(op, self.target))
+        )
+        return {n: shared if t.built_in else source_hash(op, t) for n, t in self.templates.items()}
+
     def estimate_ms(self, candidate: Candidate) -> float | None:
         return self.spaces[candidate.template].estimate_ms(candidate.config)
 
@@ -77,41 +90,58 @@ class Plan:
 
     @cached_property
     def history(self) -> History:
-        history = History([], [], Counter())
-        machine = self.target.machine
+        history, machine = History([], [], Counter()), None
         for record in self._records:
-            other = [
-                key for key, value in vars(machine).items() if vars(record.machine)[key] != value
-            ]
-            name, outcome = record.candidate.template, record.outcome
+            if record.machine is not machine:
+                machine, ours = record.machine, vars(self.target.machine)
+                other = {key: value for key, value in vars(machine).items() if value != ours[key]}
+            name, config = record.candidate.template, record.candidate.config
+            alike = record.workload.get("tolerance") == self.job.tolerance
             if name in self.declined or "target" in other:
                 continue
-            if record.kind == "best" and record.workload.get("tolerance") != self.job.tolerance:
+            if record.kind == "best" and not alike:
                 continue  # it won among other candidates
-            if set(other) - {"tvm"}:
-                theirs = ", ".join(f"{key} {vars(record.machine)[key]}" for key in other)
+            if other.keys() - {"tvm"}:
+                theirs = ", ".join(f"{key} {value}" for key, value in other.items())
                 history.foreign[f"from another machine ({theirs})"] += 1
             elif record.cache != self.job.cache:
                 history.foreign[f"timed with --cache {record.cache}"] += 1
-            elif name not in self.spaces:
+            elif not (space := self.spaces.get(name)):
                 history.foreign[f"of the unknown template {name}"] += 1
-            elif not self.spaces[name].holds(record.candidate.config):
+            # Constraints are slow to test, and under the same source and tolerance they held.
+            elif not (space.has_values(config) if alike else space.holds(config)):
                 history.foreign["with knobs that no longer fit the template or the tolerance"] += 1
-            elif other or record.source != self.templates[name].source(self.target):
+            elif other or record.source != self.sources[name]:
                 history.outdated.append(record)
-            elif (
-                outcome.error is not None and self.job.judge(outcome.error).status != outcome.status
-            ):
-                history.foreign["judged by another tolerance"] += 1
-            elif outcome.seconds.get("timeout", math.inf) < self._timeout_s:
-                history.foreign["that ran out of a shorter --timeout"] += 1
+            elif why := self._why_not_final(record.outcome, alike):
+                history.foreign[why] += 1
             else:
                 history.records.append(record)
         return history
 
-    @property
+    def _why_not_final(self, outcome: Outcome, same_tolerance: bool) -> str | None:
+        """Why a candidate deserves another trial under this run's settings."""
+        error = None if same_tolerance else outcome.error
+        if error is not None and self.job.judge(error).status != outcome.status:
+            return "judged by another tolerance"
+        if outcome.seconds.get("timeout", math.inf) < self._timeout_s:
+            return "that ran out of a shorter --timeout"
+        return None
+
+    def _leaders(self, records: Sequence[Record], count: int) -> list[Record]:
+        fastest = Standing(records).fastest()
+        valid = (r for r in fastest if self.spaces[r.candidate.template].holds(r.candidate.config))
+        return list(itertools.islice(valid, count))
+
+    @cached_property
+    def former_leaders(self) -> list[Record]:
+        """The best under other versions of their templates."""
+        return self._leaders(self.history.outdated, _FORMER_LEADERS)
+
+    @cached_property
     def best(self) -> Record | None:
-        return next(iter(leaders(self.history.records) or leaders(self.history.outdated)), None)
+        """By the log as it was read."""
+        return next(iter(self._leaders(self.history.records, 1) or self.former_leaders), None)
 
     def choices(self) -> list[Candidate]:
         """What to run, in order of preference: the best logged config, then the defaults."""
@@ -136,7 +166,7 @@ class Plan:
             tuned=bool(self.best and self.best.candidate == candidate),
             template=candidate.template if candidate else None,
             config=candidate.config if candidate else None,
-            source=template.source(self.target) if template else None,
+            source=self.sources[candidate.template] if candidate else None,
             effective=template.effective if template else None,
             cache=self.job.cache,
             packed_bytes=outcome.packed_bytes,

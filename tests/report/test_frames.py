@@ -8,7 +8,7 @@ import pytest
 from synthetic_runs import MACHINE, START, bench_line, record, result, search, timing, write_log
 
 from tunecli import read_report
-from tunecli.core.records import leaders
+from tunecli.core.records import Standing
 
 BOTH = ("x86.direct", "x86.winograd")
 
@@ -116,7 +116,7 @@ def test_the_best_line_is_the_one_that_tuning_would_choose(read):
         ]  # fmt: skip
     report = read(*(line for lines in records.values() for line in lines))
     found = report.workloads.set_index("workload").best_ms.dropna().to_dict()
-    chosen = {name: leaders(lines) for name, lines in records.items()}
+    chosen = {name: Standing(lines).fastest() for name, lines in records.items()}
     assert found == {name: best[0].outcome.median_ms for name, best in chosen.items() if best}
 
 

@@ -8,7 +8,7 @@ from random_ops import cpu
 
 from tunecli.core import log, machine
 from tunecli.core.errors import InputError
-from tunecli.core.records import Outcome, Record, leaders
+from tunecli.core.records import Outcome, Record, Standing
 from tunecli.core.settings import Settings
 from tunecli.plan import Plan, warn_of_unused_records
 from tunecli.spec.workloads import workload_from
@@ -27,7 +27,7 @@ PLAN = plan_with()
 def record(index=0, time_ms=1.0, kind="trial", **changes):
     plan = PLAN
     candidate = plan.defaults[index]
-    source = plan.templates[candidate.template].source(cpu())
+    source = plan.sources[candidate.template]
     outcome = Outcome("ok", (time_ms,), 1e-7)
     head = kind, WORKLOAD.key, WORKLOAD.to_json(), 1, 1, cpu().machine, "warm"
     return replace(Record(*head, candidate, source, outcome, 0.0, 0.0), **changes)
@@ -115,8 +115,10 @@ def test_outdated_records_give_a_config_but_no_time(change, caplog):
 def test_a_closing_round_beats_only_those_who_could_compete():
     first, second = record(0, 1.0), record(1, 2.0)
     names = first.candidate.template, second.candidate.template
-    assert leaders([first, second, record(1, 3.0, "best", rivals=names)])[0].kind == "best"
-    assert leaders([first, second, record(1, 3.0, "best", rivals=names[1:])])[0] == first
+    assert (
+        Standing([first, second, record(1, 3.0, "best", rivals=names)]).fastest()[0].kind == "best"
+    )
+    assert Standing([first, second, record(1, 3.0, "best", rivals=names[1:])]).fastest()[0] == first
 
 
 @pytest.mark.parametrize(

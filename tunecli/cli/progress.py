@@ -16,7 +16,7 @@ from tunecli.cli.terminal import counted, milliseconds, table
 from tunecli.core.records import Record
 from tunecli.core.settings import Settings
 from tunecli.report.text import printable
-from tunecli.tuning import Tuner
+from tunecli.tuner import Tuner
 
 _ROWS = 12
 _QUIET_S = 10  # the longest that plain output stays silent

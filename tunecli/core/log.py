@@ -1,6 +1,7 @@
 """The tuning log: JSON lines, only ever appended to."""
 
 import fcntl
+import gc
 import json
 import logging
 import os
@@ -15,6 +16,7 @@ from tunecli.core.records import LOG_VERSION, Record
 
 _OPENING = b'{"version":'  # of every line that we write
 _KEY = b'"key":"'
+_warn = logging.getLogger(__name__).warning
 
 
 def append(path: Path, *lines: dict[str, Any]) -> None:
@@ -58,9 +60,7 @@ def read_lines(path: Path, keys: Collection[str] | None = None) -> Iterator[dict
                         continue
                     if not known:
                         raise InputError(f"{path}:{number}: not a line of a tunecli log")
-                    logging.getLogger(__name__).warning(
-                        "%s:%d: skipped a damaged line", path, number
-                    )
+                    _warn("%s:%d: skipped a damaged line", path, number)
                     continue
                 known = True
                 if line["version"] > LOG_VERSION:
@@ -86,11 +86,19 @@ def _parse(raw: bytes) -> dict[str, Any] | None:
 def read_records(path: Path, keys: Collection[str] | None = None) -> dict[str, list[Record]]:
     """Each workload's measurements in order, by its key. A log that does not exist is empty."""
     records: dict[str, list[Record]] = {}
-    for line in read_lines(path, keys) if path.exists() else ():
-        if line["kind"] in ("trial", "retime", "best"):
-            try:
-                record = Record.from_json(line)
-                records.setdefault(record.key, []).append(record)
-            except (KeyError, TypeError, ValueError) as error:
-                logging.getLogger(__name__).warning("%s: skipped a damaged record: %r", path, error)
+    record = None
+    # The collector would walk the growing heap again and again, and find nothing.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        for line in read_lines(path, keys) if path.exists() else ():
+            if line["kind"] in ("trial", "retime", "best"):
+                try:
+                    record = Record.from_json(line, record)
+                    records.setdefault(record.key, []).append(record)
+                except (KeyError, TypeError, ValueError) as error:
+                    _warn("%s: skipped a damaged record: %r", path, error)
+    finally:
+        if collecting:
+            gc.enable()
     return records

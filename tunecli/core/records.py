@@ -1,11 +1,10 @@
 """Candidates, what measuring one gives, and the line that the log keeps of it."""
 
-import json
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Literal
 
 from tunecli.core.machine import Machine
@@ -37,14 +36,10 @@ HEADROOM = 0.7
 @dataclass(frozen=True)
 class Candidate:
     template: str
-    config: Config = field(hash=False)
-
-    @cached_property
-    def key(self) -> str:
-        return json.dumps([self.template, self.config], sort_keys=True)
+    config: Config
 
     def __hash__(self) -> int:
-        return hash(self.key)
+        return hash((self.template, frozenset(self.config.items())))
 
 
 @dataclass(frozen=True)
@@ -100,9 +95,16 @@ class Record:
         return line | vars(self.outcome) | {"median_ms": self.outcome.median_ms}
 
     @classmethod
-    def from_json(cls, line: dict[str, Any]) -> "Record":
-        """Raises ValueError for a line with a field missing or of the wrong type."""
-        return _reader().validate_python(line | {"candidate": line, "outcome": line})
+    def from_json(cls, line: dict[str, Any], like: "Record | None" = None) -> "Record":
+        """Raises ValueError for a line with a field missing or of the wrong type.
+
+        What it has in common with `like` is kept only once, which halves a long log's memory.
+        """
+        record = _reader().validate_python(line | {"candidate": line, "outcome": line})
+        for name in ("workload", "machine") if like else ():
+            if vars(record)[name] == vars(like)[name]:
+                vars(record)[name] = vars(like)[name]
+        return record
 
 
 @cache
@@ -112,15 +114,24 @@ def _reader() -> Any:
     return TypeAdapter(Record)
 
 
-def leaders(records: Sequence[Record]) -> list[Record]:
-    """The candidates that no closing round has beaten, the fastest first."""
-    standing: dict[Candidate, Record] = {}
-    for record in records:
+class Standing:
+    """The candidates that have not failed, and that no closing round has beaten."""
+
+    def __init__(self, records: Iterable[Record] = ()) -> None:
+        self._records: dict[Candidate, Record] = {}
+        for record in records:
+            self.add(record)
+
+    def add(self, record: Record) -> None:
         if record.outcome.status != "ok":
-            standing.pop(record.candidate, None)
-        elif record.kind == "best":
-            standing = {c: r for c, r in standing.items() if c.template not in record.rivals}
-            standing[record.candidate] = record
-        elif record.kind == "trial":
-            standing[record.candidate] = record
-    return sorted(standing.values(), key=lambda record: record.outcome.median_ms or math.inf)
+            self._records.pop(record.candidate, None)
+        elif record.kind != "retime":
+            if record.kind == "best":
+                unbeaten = (
+                    r for r in self._records.values() if r.candidate.template not in record.rivals
+                )
+                self._records = {r.candidate: r for r in unbeaten}
+            self._records[record.candidate] = record
+
+    def fastest(self) -> list[Record]:
+        return sorted(self._records.values(), key=lambda r: r.outcome.median_ms or math.inf)

@@ -2,9 +2,10 @@
 
 import itertools
 import math
+import operator
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cached_property, lru_cache
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 Config = dict[str, Any]  # knob values by name: numbers, strings and booleans
@@ -92,13 +93,16 @@ class Space:
         """The first constraint that these values of the knobs break."""
         return next((reason for reason, holds in self._constraints if not holds(config)), None)
 
-    def holds(self, config: Config) -> bool:
-        """Whether a config from outside, such as a log's, is a valid point of this space."""
-        return (
-            config.keys() == self.knobs.keys()
-            and all(value in self.knobs[name] for name, value in config.items())
-            and not self.violated(config)
+    def has_values(self, config: Config) -> bool:
+        """Whether a config from outside, such as a log's, gives each knob one of its values."""
+        knobs = self.knobs
+        return config.keys() == knobs.keys() and all(
+            map(operator.contains, knobs.values(), map(config.__getitem__, knobs))
         )
+
+    def holds(self, config: Config) -> bool:
+        """Whether it is also a valid point of this space."""
+        return self.has_values(config) and not self.violated(config)
 
     def derived(self, config: Config) -> dict[str, float]:
         """The models' quantities, summed over the parts of the kernel."""
@@ -143,17 +147,33 @@ class Space:
 
         return extended(self._start, list(self._parts.items()))
 
-    def descend(self, config: Config) -> Config:
-        """The config reached from a valid one by moves that lower the estimate."""
-        best_ms = self.estimate_ms(config)
-        improved = best_ms is not None
-        while improved:
-            improved = False
-            for names in self._moves:
-                for other in self._line(config, names):
-                    if (other_ms := self.estimate_ms(other)) < best_ms * 0.999:  # type: ignore[operator]
-                        config, best_ms, improved = other, other_ms, True
-        return config
+    def descend(self, *starts: Config) -> Config:
+        """The best config reached from valid ones by moves that lower the estimate.
+
+        After each round of moves, only the better half of the descents goes on.
+        """
+        if self.estimate_ms(starts[0]) is None:
+            return starts[0]
+        names = tuple(self.knobs)
+
+        @cache
+        def cost(*values: Any) -> float:
+            config = dict(zip(names, values))  # noqa: B905
+            return math.inf if self.violated(config) else self.estimate_ms(config) or math.inf
+
+        def improved(point: tuple[Any, ...]) -> tuple[Any, ...]:
+            for move in self._moves:
+                line = (self.knobs[n] if n in move else [v] for n, v in zip(names, point))  # noqa: B905
+                best = min(itertools.product(*line), key=lambda values: cost(*values))
+                point = best if cost(*best) < cost(*point) * 0.999 else point
+            return point
+
+        points = [tuple(start[name] for name in names) for start in starts]
+        while True:
+            moved = sorted(dict.fromkeys(map(improved, points)), key=lambda values: cost(*values))
+            if moved == points:
+                return dict(zip(names, points[0], strict=True))
+            points = moved[: (len(moved) + 1) // 2]
 
     @cached_property
     def default(self) -> Config:
@@ -165,7 +185,7 @@ class Space:
             valid = list(itertools.islice(repaired, 1))
         if not valid:
             raise ValueError(f"no config meets the constraint: {self.violated(self._start)}")
-        return min(map(self.descend, valid), key=lambda config: self.estimate_ms(config) or 0.0)
+        return self.descend(*valid)
 
     @cached_property
     def _moves(self) -> list[tuple[str, ...]]:

@@ -53,8 +53,9 @@ class Offer:
 def code_versions(target: Target) -> dict[str, str]:
     """The log names the coordinator's templates, so a host must have the same."""
     from tunecli.templates import templates
+    from tunecli.templates.base import source_hash
 
-    sources = {name: template.source(target) for name, template in templates(target.kind).items()}
+    sources = {name: source_hash(template) for name, template in templates(target.kind).items()}
     return {"tunecli": __version__, **sources}
 
 

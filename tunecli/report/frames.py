@@ -182,7 +182,7 @@ class Report:
 
     @cached_property
     def _leaders(self) -> dict[int, Row]:
-        """Each series' best line: the rule of `records.leaders`, over whole columns."""
+        """Each series' best line: the rule of `records.Standing`, over whole columns."""
         lines = self._current
         said = lines[(lines.kind != "retime") | (lines.status != "ok")]
         standing = said.drop_duplicates(["series", "candidate"], keep="last")

@@ -1,5 +1,6 @@
 """The default search: an analytic ranking, corrected by XGBoost, around the leaders so far."""
 
+import heapq
 import itertools
 from collections import Counter
 from collections.abc import Hashable, Mapping
@@ -34,6 +35,7 @@ class GuidedSearch(Strategy):
         self._described: dict[Candidate, tuple[Features, float]] = {}
         self._around: dict[Candidate, list[Candidate]] = {}
         self._predicted: dict[Candidate, float] = {}
+        self._studied: list[Candidate] = []
         self._tried: Counter[Hashable] = Counter()
         self._noise = np.random.default_rng(seed)
 
@@ -53,6 +55,7 @@ class GuidedSearch(Strategy):
     def observe(self, candidate: Candidate, time_ms: float | None) -> None:
         super().observe(candidate, time_ms)
         self._model.add(self._key, *self._describe(candidate), time_ms)
+        self._studied.append(candidate)
         self._tried.update(_traits(candidate))
 
     def predict_ms(self, candidate: Candidate) -> float | None:
@@ -77,18 +80,22 @@ class GuidedSearch(Strategy):
                 found |= dict.fromkeys([centre, *self._neighbours(centre)])
         return sorted(found, key=lambda candidate: self._describe(candidate)[1])[:_SHORTLIST]
 
-    def _pool(self) -> list[Candidate]:
-        timed = {candidate: ms for candidate, ms in self.times.items() if ms}
-        leaders = sorted(timed, key=timed.__getitem__)[:_LEADERS]
-        crossed = []
+    def _around_leaders(self) -> list[Candidate]:
+        """The descent: the leaders' neighbours, and mixtures of two leaders."""
+        timed = {candidate: ms for candidate in self._studied if (ms := self.times[candidate])}
+        leaders = heapq.nsmallest(_LEADERS, timed, key=timed.__getitem__)
+        found = [other for leader in leaders for other in self._neighbours(leader)]
         for a, b in itertools.permutations(leaders, 2):
             if a.template == b.template:
                 mix = {k: self.rng.choice([a, b]).config[k] for k in a.config}
-                crossed += [Candidate(a.template, mix)] * self.spaces[a.template].holds(mix)
+                found += [Candidate(a.template, mix)] * self.spaces[a.template].holds(mix)
+        return found
+
+    def _pool(self) -> list[Candidate]:
         # Without an estimate there is no shortlist to speak of, so chance must offer more.
         draws = 16 if all(s.estimate_ms(s.default) for s in self.spaces.values()) else 128
-        sources = self._shortlist, *map(self._neighbours, leaders), crossed, self._drawn(draws)
-        distinct = {self._effect(c): c for c in [*itertools.chain(*sources), *self.times]}
+        sources = self._shortlist, self._around_leaders(), self._drawn(draws)
+        distinct = {self._effect(c): c for c in itertools.chain(*sources, self._studied)}
         return [candidate for candidate in distinct.values() if candidate not in self.times]
 
     def _effect(self, candidate: Candidate) -> Hashable:

@@ -1,5 +1,6 @@
 """Strategies propose candidates and observe their times. All of a workload's templates compete."""
 
+import heapq
 import itertools
 import math
 import random
@@ -9,6 +10,8 @@ from collections.abc import Iterator, Mapping
 from tunecli.core.records import Candidate
 from tunecli.core.space import Space
 
+_MOST_STUDIED = 1000
+
 
 class Strategy(ABC):
     def __init__(self, spaces: Mapping[str, Space], seed: int) -> None:
@@ -17,6 +20,12 @@ class Strategy(ABC):
 
     def observe(self, candidate: Candidate, time_ms: float | None) -> None:
         self.times[candidate] = time_ms
+
+    def recall(self, times: Mapping[Candidate, float | None]) -> None:
+        """Take up an earlier run's trials. Of very many, only the fastest are studied."""
+        self.times.update(times)
+        for candidate in heapq.nsmallest(_MOST_STUDIED, times, lambda c: times[c] or math.inf):
+            self.observe(candidate, times[candidate])
 
     def predict_ms(self, candidate: Candidate) -> float | None:
         return None

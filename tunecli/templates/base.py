@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache
@@ -9,12 +10,14 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 from tunecli.core.errors import InputError
-from tunecli.core.machine import Target
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import Signature
 from tunecli.ops.base import Op
 
 REGISTRY: dict[str, "Template"] = {}
+
+_FOLDER = Path(__file__).parent
+_IMPORT = re.compile(r"from tunecli\.templates([\w.]*) import (\([^)]*|.*)")
 
 
 @dataclass(frozen=True)
@@ -54,15 +57,27 @@ class Template(ABC):
     @abstractmethod
     def build(self, op: Any, target: Any, config: Config) -> Program: ...
 
-    def source(self, target: Target) -> str:
-        """A hash of the code that generates this template's kernels."""
-        return _source_hash(Path(inspect.getfile(type(self))), target.kind)
+    @property
+    def built_in(self) -> bool:
+        return type(self).__module__.startswith(f"{__package__}.")
+
+
+def source_hash(*generators: Template | Op) -> str:
+    """A hash of the code with which these templates and operators make kernels."""
+    return _source_hash(frozenset(Path(inspect.getfile(type(each))) for each in generators))
 
 
 @cache
-def _source_hash(own: Path, kind: str) -> str:
-    folder = Path(__file__).parent
-    files = [own]
-    if own.is_relative_to(folder):
-        files = sorted([*folder.glob("*.py"), *(folder / kind).rglob("*.py")])
-    return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()[:12]
+def _source_hash(files: frozenset[Path]) -> str:
+    """Of these files, and of all the templates' modules that they import in turn."""
+    texts: dict[Path, bytes] = {}
+    waiting = set(files)
+    while waiting:
+        file = waiting.pop()
+        texts[file] = file.read_bytes()
+        for package, names in _IMPORT.findall(texts[file].decode(errors="replace")):
+            place = _FOLDER.joinpath(*package.split("."))
+            paths = [place, *(place / name for name in re.findall(r"\w+", names))]
+            waiting |= {p for path in paths if (p := path.with_suffix(".py")).is_file()}
+        waiting -= texts.keys()
+    return hashlib.sha256(b"".join(sorted(texts.values()))).hexdigest()[:12]
