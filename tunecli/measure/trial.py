@@ -6,7 +6,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ from tunecli.templates.base import Program
 
 _KEPT_KERNELS = 24
 _KEPT_FIXTURE_BYTES = 128 << 20
+# Past both of these, a kernel needs no warming up, and the check's own calls are its timings.
+_UNCACHED_BYTES, _LONG_MS = 256 << 20, 50
 _ROUNDING_LIMIT = 1e-3  # an error beyond this and ten tolerances is no longer rounding
 
 
@@ -192,11 +194,21 @@ def measure(
     """Check the candidate, then time it unless `budget_ms` is 0. `keep` holds it for `sample`."""
     tests, kernel = fixture(job), job.backend.kernel(compiled(job, candidate), job.target)
     seconds: dict[str, float] = {}
+    times_ms: list[float] = []
+
+    def clocked(call: Callable[[], Any]) -> None:
+        times_ms.append(float(f"{job.backend.time_ms(call, 1, 'warm', job.target):.5g}"))
+
     try:
         with _stopwatch(seconds, "check"):
             calls = tests.calls(kernel)
-            outcome = tests.check(calls)
-        if outcome.status == "ok" and budget_ms:
+            long = budget_ms and job.op.moved_bytes() > _UNCACHED_BYTES
+            outcome = tests.check([partial(clocked, call) for call in calls] if long else calls)
+        if outcome.status == "ok" and min(times_ms, default=0) > _LONG_MS:
+            seconds["time"] = round(sum(times_ms) / 1e3, 4)
+            seconds["check"] = round(seconds["check"] - seconds["time"], 4)
+            outcome = replace(outcome, samples_ms=tuple(times_ms))
+        elif outcome.status == "ok" and budget_ms:
             with _stopwatch(seconds, "time"):
                 outcome = replace(
                     outcome, samples_ms=time_call(job, calls[0], budget_ms, leader_ms)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from abc import abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -19,6 +20,8 @@ REGISTRY: dict[str, type["Op"]] = {}
 
 # A little above what rounding the exact result to each type already costs.
 _TOLERANCES = {"float64": 1e-12, "float32": 1e-5, "float16": 1e-3, "bfloat16": 8e-3}
+# A huge test input repeats, as copying is faster than drawing. No stride shares a prime's period.
+_PERIOD = 8_388_593
 
 
 class KeyProblem(ValueError):
@@ -105,6 +108,9 @@ def random_array(
     rng: np.random.Generator, tensor: Tensor, signed: bool = True, scale: float = 1.0
 ) -> np.ndarray:
     dtype = numpy_dtype(tensor.dtype)
+    if tensor.size > 2 * _PERIOD:
+        period = random_array(rng, replace(tensor, shape=(_PERIOD,)), signed, scale)
+        return np.resize(period, tensor.shape)
     if is_integer(tensor.dtype):
         low, high = max(np.iinfo(dtype).min, -1000), min(np.iinfo(dtype).max, 1000)
         return rng.integers(low if signed else 0, high, tensor.shape, dtype, endpoint=True)
