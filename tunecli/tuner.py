@@ -142,17 +142,18 @@ class Tuner:
             chosen.append(default.candidate)
         return list(dict.fromkeys(chosen))
 
-    def closing_s(self, measurer: Measurer) -> float:
+    @property
+    def closing_s(self) -> float:
         """About how long the closing round will take."""
         if not (finalists := self.finalists):
             return 0.0
         seconds = [self.trials[c].outcome.seconds for c in finalists if c in self.trials]
-        rebuilt = 0.0 if self.plan.target.kind == "cuda" else 1 / min(2, measurer.width)
+        rebuilt = 0.0 if self.plan.target.kind == "cuda" else 0.7  # CUDA's pool keeps its kernels
         each = [
             s.get("check", 0) + s.get("build", 0) * rebuilt + 0.07 + self.best_ms / 40
             for s in seconds
         ]
-        return 0.2 + 1.4 * sum(each) * (len(each) > 1)
+        return 0.2 + 1.2 * sum(each) * (len(each) > 1)
 
     def close(self, measurer: Measurer, tell: Callable) -> None:
         """Race the finalists."""

@@ -76,7 +76,7 @@ def _tune_until(tuners: list[Tuner], measurer: Measurer, end: float, tell: Calla
     for tuner in tuners:
         if not tuner.trials and tuner.remaining and time.monotonic() < end:
             tuner.step(measurer, measurer.width, end, tell)
-    current, closing_s = None, {tuner: tuner.closing_s(measurer) for tuner in tuners}
+    current, closing_s = None, {tuner: tuner.closing_s for tuner in tuners}
     while open_ones := [tuner for tuner in tuners if tuner.remaining]:
         deadline = end - sum(closing_s.values())
         if time.monotonic() > deadline - 0.2:
@@ -84,7 +84,7 @@ def _tune_until(tuners: list[Tuner], measurer: Measurer, end: float, tell: Calla
         unsolved = [tuner for tuner in open_ones if math.isinf(tuner.best_ms)]
         current = unsolved[0] if unsolved else next_workload(open_ones, current)
         current.step(measurer, _batch_size(measurer), deadline, tell)
-        closing_s[current] = current.closing_s(measurer)
+        closing_s[current] = current.closing_s
     for tuner in sorted(tuners, key=lambda tuner: -tuner.weighted_ms):
         if time.monotonic() + closing_s[tuner] / 2 < end:  # or else the best trial stands
             tuner.close(measurer, tell)

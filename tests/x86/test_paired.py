@@ -1,4 +1,4 @@
-"""Paired products add inputs to weights, so their accuracy must not depend on the sizes of either."""
+"""Paired products add inputs to weights, yet must be accurate whatever the sizes of those."""
 
 import random
 

@@ -4,6 +4,7 @@ import queue
 import statistics
 import time
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -22,8 +23,8 @@ from tunecli.ops.plugins import load_plugins
 
 T = TypeVar("T")
 
-_TRIAL_MS = 15.0  # of timing, for a candidate that is neither a clear loser nor a new leader
-_TURN_MS = 8.0  # of timing, for each finalist in each round
+_TRIAL_MS = 10.0  # of timing, for a candidate that is neither a clear loser nor a new leader
+_TURN_MS = 5.0  # of timing, for each finalist in each round
 _ROUNDS = 7
 _MOST_WORKERS = 4  # each holds TVM and the test data: 400 to 900 MB
 _SETUP_TIMEOUT_S = 600.0
@@ -196,7 +197,7 @@ class LocalPool(Measurer):
             except (queue.Empty, OutOfTime):
                 return
 
-        list(self._threads.map(work, workers))
+        list(self._threads.map(work, {*workers, *filter(None, homes.values())}))
         return {c: built[c] for c in candidates if c in built}
 
     def _built(
@@ -251,6 +252,10 @@ class LocalPool(Measurer):
     def race(
         self, job: Job, candidates: Sequence[Candidate]
     ) -> tuple[dict[Candidate, Outcome], tuple[Candidate, Outcome] | None]:
+        # In one process: where its arrays happen to lie can be worth several per cent.
+        homes = Counter(self._homes[job, c] for c in candidates if (job, c) in self._homes)
+        home = max(homes, key=homes.__getitem__, default=self._workers[0])
+        self._homes.update({(job, c): home for c in candidates})
         built = self._build(job, candidates, None)
         outcomes = {c: self._run(job, c, outcome, 0, None, True) for c, outcome in built.items()}
 
@@ -281,11 +286,10 @@ class LocalPool(Measurer):
         if field:
             winner = min(field, key=time_of)
             # The least of several noisy times is too low, so the winner's is taken again.
-            fresh = take_turn(winner, replace(outcomes[winner], samples_ms=()), 5 * _TURN_MS)
+            fresh = take_turn(winner, replace(outcomes[winner], samples_ms=()), 8 * _TURN_MS)
             result = (winner, fresh) if fresh.status == "ok" else None
-        for worker in {self._homes[job, c] for c in built}:
-            if worker.process.poll() is None:
-                self._call(worker, trial.release)
+        if home.process.poll() is None:
+            self._call(home, trial.release)
         return outcomes, result
 
 

@@ -10,6 +10,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tunecli.core.machine import Target
 from tunecli.core.records import HEADROOM, Cache, Candidate, Outcome
 from tunecli.measure.backend import Backend, Compiled, Rejected, backend_for
@@ -23,6 +25,7 @@ _KEPT_KERNELS = 24
 _KEPT_FIXTURE_BYTES = 128 << 20
 # Past both of these, a kernel needs no warming up, and the check's own calls are its timings.
 _UNCACHED_BYTES, _LONG_MS = 256 << 20, 50
+_NUMPY_OFFSET = 16
 _ROUNDING_LIMIT = 1e-3  # an error beyond this and ten tolerances is no longer rounding
 
 
@@ -54,6 +57,16 @@ class Job:
         return Outcome("inaccurate" if rounding else "wrong", error=error, message=message)
 
 
+def _placed(array: np.ndarray) -> np.ndarray:
+    """Where in a cache line NumPy starts every large array. Small ones would start anywhere."""
+    if array.ctypes.data % 64 == _NUMPY_OFFSET or array.nbytes > _UNCACHED_BYTES:
+        return array
+    spare = np.empty(array.nbytes + 64, np.uint8)
+    copy = np.ndarray(array.shape, array.dtype, spare, (_NUMPY_OFFSET - spare.ctypes.data) % 64)
+    copy[...] = array
+    return copy
+
+
 class Fixture:
     """A job's test cases, and its tensors where the target keeps them."""
 
@@ -63,7 +76,7 @@ class Fixture:
     @cached_property
     def inputs(self) -> list[dict[str, Any]]:
         upload = self.job.backend.upload
-        return [{name: upload(a) for name, a in case.inputs.items()} for case in self.cases]
+        return [{k: upload(_placed(a)) for k, a in case.inputs.items()} for case in self.cases]
 
     @cached_property
     def outputs(self) -> list[Any]:
