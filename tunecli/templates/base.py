@@ -36,6 +36,7 @@ class Template(ABC):
     """
 
     name: ClassVar[str]  # such as "x86.direct"
+    computes: ClassVar[Any] = ()  # the class of its operators, or a tuple of them
     targets: ClassVar[tuple[str, ...]] = ("x86",)
     fallback: ClassVar[bool] = False  # correct for anything, and seldom the fastest
     effective: ClassVar[bool] = False  # may do less arithmetic than `Op.flops`
@@ -46,9 +47,9 @@ class Template(ABC):
                 raise InputError(f"two templates are named {cls.name!r}: rename the plugin's")
             REGISTRY[cls.name] = cls()
 
-    @abstractmethod
     def declines(self, op: Op, target: Any) -> str | None:
         """Why this template does not apply, or None if it does."""
+        return None if isinstance(op, self.computes) else "it computes other operators"
 
     @abstractmethod
     def space(self, op: Any, target: Any, tolerance: float) -> Space:
