@@ -31,6 +31,7 @@ IMAGES = [
     "max_pool2d, input: [1, 19, 9, 9], kernel: [6, 5], stride: 1, dilation: [1, 2], padding: same, "
     "dtype: int8",
     "max_pool2d, input: [1, 16, 4, 40], kernel: 2, return_indices: false, dtype: bfloat16",
+    "max_pool2d, input: [2, 1, 75, 1], kernel: [37, 1], stride: [19, 1]",
     "max_pool2d_backward, input: [2, 3, 11, 71], kernel: 3, stride: 2, padding: 1, ceil_mode: true",
     "max_pool2d_backward, input: [1, 19, 9, 20], kernel: [4, 2], stride: [1, 3], dilation: [1, 2], "
     "dtype: float16",
@@ -117,6 +118,8 @@ HOSTILE = [np.nan, np.inf, -np.inf, 3e38, -3e38, 2.0**31, -(2.0**31), 2.0**32, 1
         ("offset", "deformable_conv2d, input: [1, 3, 6, 7], out_channels: 4, kernel: 3"),
         ("indices", "max_pool2d_backward, input: [1, 3, 8, 40], kernel: 2"),
         ("input", "max_pool2d, input: [1, 3, 8, 40], kernel: 3, stride: 2, padding: 1"),
+        ("input", "max_pool2d, input: [1, 3, 8, 40], kernel: [2, 5], stride: [3, 4]"),
+        ("input", "max_pool2d, input: [1, 3, 14, 9], kernel: 6, stride: 1, padding: 2"),
         ("input", "roi_pool, input: [2, 3, 9, 11], boxes: 9, size: 3"),
         ("input", "quantize, input: [1, 3, 8, 9]"),
     ],

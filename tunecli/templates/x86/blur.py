@@ -55,15 +55,13 @@ class Blur(Windowed):
 
     @classmethod
     def add_knobs(cls, space: Space, op: BoxBlur, cpu: Cpu) -> None:
-        space.split("rows", op.in_size[0], most=6, default=4)
         plan = cls(op, cpu, {})
-        space.knob(
-            "strip", [n for n in (20, 28, 40, 80) if n * plan.width < plan.length] + [1 << 30]
-        )
-        space.knob("group", range(1, math.isqrt(op.kernel[1]) + 2))  # taps that are summed first
+        space.split("rows", plan.down.size, most=6, default=4)
+        vectors, taps = ceil_div(plan.length, plan.width), plan.across.kernel
+        space.knob("strip", [min(n, vectors) for n in (20, 28, 40, 80, vectors)])
+        space.knob("group", range(1, min(taps, math.isqrt(taps) + 1) + 1))  # taps summed first
         space.knob("carry", [True, False] if 2 * plan.ahead < _MOST_CARRIED else [False])
-        space.couple("rows", "group")
-        space.require("a group fits the window", lambda c: c["group"] <= op.kernel[1])
+        space.couple("rows", "group", "strip", "carry")
         add_prefetch(space, op, cpu)
 
     def cycles(self) -> float:

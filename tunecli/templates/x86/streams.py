@@ -221,8 +221,8 @@ def constants(f: VectorEmitter, values: Sequence[float], dtype: str) -> Expr:
 
 
 def counting(f: VectorEmitter, start: Expr, width: int) -> Expr:
-    """The int32 vector start, start + 1 and so on."""
-    return f.tirx.Ramp(f.cast(f.index(start), "int32"), f.const(1, "int32"), width)
+    """The int32 vector start, start + 1 and so on. TVM would build a `Ramp` lane by lane."""
+    return constants(f, range(width), "int32") + f.cast(f.index(start), "int32")
 
 
 def pairwise_sum(values: Sequence[Expr]) -> Expr:

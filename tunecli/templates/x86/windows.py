@@ -34,19 +34,24 @@ class Windowed(Kernel):
         super().__init__(op, cpu, config)
         self.run_length = op.channels if op.channels_last else 1
         self.images = op.input[0] * op.channels // self.run_length
-        self.down, self.across = op.windows
+        # An image of one column is the same memory, with the same indices, as one of one line.
+        self.down, self.across = op.windows[:: -1 if op.in_size[1] == 1 else 1]
 
     @classmethod
     def declines(cls, op: Any, cpu: Cpu) -> str | None:
         if max(op.kernel) > _WIDEST:
             return f"it unrolls windows of up to {_WIDEST} taps a side"
-        if op.in_size[1] > MOST_PIXELS or math.prod(op.in_size) >= 2**31:
+        plan = cls(op, cpu, {})
+        if plan.across.size > MOST_PIXELS or math.prod(op.in_size) >= 2**31:
             return "the image is too large"
-        line = cls(op, cpu, {}).line()
+        line = plan.line()
         return "too many windows meet the image's edge" if line and line.too_irregular else None
 
     def line(self) -> Line | None:
         return None
+
+    def vectors(self, pixels: int) -> int:
+        return ceil_div(pixels * self.run_length, self.width)
 
     def sharing(self, sources: list[Source]) -> list[list[Source]]:
         """In groups that share their loads."""
@@ -81,16 +86,19 @@ class Maximum(Windowed):
 
     @classmethod
     def add_knobs(cls, space: Space, op: MaxPool, cpu: Cpu) -> None:
-        w = op.windows[0]
-        most = 4 if w.dilation == 1 and math.prod(op.kernel) <= _MOST_UNROLLED else 1
+        w = cls(op, cpu, {}).down
+        most = 1 if w.dilation > 1 else 4 if math.prod(op.kernel) <= _MOST_UNROLLED else 8
         space.split("rows", w.out, most=most, default=2)
         add_prefetch(space, op, cpu, "none")
 
     def cycles(self) -> float:
         rows, w = self.config["rows"], self.down
-        lines = min(w.kernel, (w.kernel + (rows - 1) * w.stride) / rows)
-        each = lines * self.across.kernel * 1.2 + w.kernel + 2 + rows
-        return each * math.prod(self.op.out_shape) / self.width
+        lines = w.kernel + (rows - 1) * w.stride
+        taps = self.across.kernel * (
+            1.2 + (self.run_length < self.width) * (self.across.stride - 1) / 3
+        )
+        band = lines * taps + rows * (w.kernel + 2 + rows / 2) + 4
+        return band * self.images * ceil_div(w.out, rows) * self.vectors(self.across.out)
 
     def line(self) -> Line:
         w = self.across
@@ -129,24 +137,29 @@ class Maximum(Windowed):
         outs = [f.memory(t.name) + f.let((n * w.out + y) * length) for t in op.outputs()]
         looped = careful or math.prod(op.kernel) > _MOST_UNROLLED
         windows = [range(row * w.stride, row * w.stride + w.kernel) for row in range(rows)]
-        lines = {
-            tap: self._row(f, y, tap) for tap in ([0] if looped else sorted(set().union(*windows)))
-        }
+        unrolled = [] if looped else sorted(set().union(*windows))
+        lines = {tap: self._row(f, y, tap) for tap in unrolled}
         span = self.width * (self.across.stride if run < self.width else 1)
         seen = f.variable(f.splat(0, self.width, op.wide))
         for at, lanes, taps in self.line().vectors(f):
             bests = [_Best(f, careful) for _ in windows]
             for tap, line in lines.items():
-                if not looped and tap >= w.kernel - w.stride:
+                if tap >= w.kernel - w.stride:
                     self.fetch(f, image + line * run + taps[0].start, span)
                 found = self._along(f, image, line, taps, seen, careful)
                 for best in (best for best, own in zip(bests, windows, strict=True) if tap in own):
                     best.offer(*found)
             if looped:
-                with f.loop(1, w.kernel, name="tap") as tap:
-                    bests[0].offer(
-                        *self._along(f, image, self._row(f, y, tap), taps, seen, careful)
+                lowest = f.splat(VectorMaths(f).lowest(op.wide), self.width)
+                for best, own in zip(bests, windows, strict=True):
+                    best.offer(
+                        lowest, taps[0].pixels(f, self._row(f, y, own.start) - taps[0].pixel)
                     )
+                with f.loop(windows[-1].stop, name="tap") as tap:
+                    found = self._along(f, image, self._row(f, y, tap), taps, seen, careful)
+                    for best, own in zip(bests, windows, strict=True):
+                        with f.when(rows == 1 or f.all(tap >= own.start, tap < own.stop)):
+                            best.offer(*found)
             for row, best in enumerate(bests):
                 flat = best.index.value + f.cast(f.index(taps[0].pixel), "int32")
                 for out, result in zip(outs, (best.value.value, flat), strict=False):
@@ -163,7 +176,7 @@ class Maximum(Windowed):
         seen: Variable,
         careful: bool,
     ) -> tuple[Expr, Expr]:
-        """One line's maximum. Its index counts from the first tap's pixel: a constant saves work."""
+        """One line's maximum. Its index counts from the first tap's pixel, which saves work."""
         best, values = _Best(f, careful), []
         for group in self.sharing(taps):
             parts = load_parts(f, image + line * self.run_length, group)
@@ -192,9 +205,15 @@ class Routing(Windowed):
 
     @classmethod
     def add_knobs(cls, space: Space, op: MaxPoolBackward, cpu: Cpu) -> None:
-        shared = op.windows[0].stride <= 2 and math.prod(op.kernel) <= _MOST_UNROLLED
+        shared = cls(op, cpu, {}).down.stride <= 2 and math.prod(op.kernel) <= _MOST_UNROLLED
         space.knob("rows", [2, 1] if shared else [1])
         add_prefetch(space, op, cpu, "inputs")
+
+    def cycles(self) -> float:
+        down, across = self.down, self.across
+        each = down.kernel * across.kernel + down.stride * across.stride**2 / 2 + 6
+        cells = ceil_div(across.size, across.stride)
+        return 1.2 * each * self.images * ceil_div(down.size, down.stride) * self.vectors(cells)
 
     def line(self) -> Line:
         """A map for each of a cell's pixels, then one for each window that meets it."""
