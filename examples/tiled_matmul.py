@@ -2,8 +2,6 @@ from tunecli.plugin import Op, Scheduled, Size, Space, Tensor
 
 
 class TiledMatmul(Op):
-    """c = a @ b."""
-
     names = ("tiled_matmul",)
     m: Size
     n: Size
@@ -35,25 +33,19 @@ class Tiles(Scheduled):
         return None if isinstance(op, TiledMatmul) else "it computes tiled_matmul"
 
     def space(self, op, target, tolerance):
-        space, lanes = Space(), target.vector_bytes // 4
+        space, room = Space(), target.registers - 4
         space.split("rows", op.m, most=12, default=4)
-        space.split("columns", op.n, most=4 * lanes, step=lanes, default=2 * lanes)
-        space.knob("unroll", [1, 2, 4])
-        room = (target.registers - 4) * lanes
-        space.require("the tile fits the registers", lambda c: c["rows"] * c["columns"] <= room)
+        space.knob("vectors", [1, 2, 4], default=2)
+        space.require("the tile fits the registers", lambda c: c["rows"] * c["vectors"] <= room)
         return space
 
     def schedule(self, sch, op, target, config):
-        block = sch.get_sblock("c")
-        tile = sch.cache_write(block, 0, "local")
-        i, j, k = sch.get_loops(block)
+        i, j, k = sch.get_loops("c")
         down, row = sch.split(i, [None, config["rows"]])
-        across, column = sch.split(j, [None, config["columns"]])
-        steps, step = sch.split(k, [None, config["unroll"]])
-        sch.reorder(down, across, steps, step, row, column)
-        sch.reverse_compute_at(tile, across)
+        across, column = sch.split(j, [None, config["vectors"] * target.vector_bytes // 4])
+        sch.reorder(down, across, k, row, column)
+        sch.reverse_compute_at(sch.cache_write("c", 0, "local"), across)
         sch.parallel(sch.fuse(down, across))
-        sch.unroll(step)
         sch.unroll(row)
         sch.vectorize(column)
-        sch.decompose_reduction(block, steps)
+        sch.decompose_reduction("c", k)
