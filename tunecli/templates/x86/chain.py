@@ -26,10 +26,12 @@ from tunecli.templates.x86.direct import Direct
 from tunecli.templates.x86.direct_plan import needs_staging
 from tunecli.templates.x86.frame import Frame, Function
 from tunecli.templates.x86.multiply import dot_for
+from tunecli.templates.x86.paired import Paired
 from tunecli.templates.x86.winograd import Winograd
 
 _ALGORITHMS: dict[str, type[Algorithm]] = {
     "winograd": Winograd,
+    "paired": Paired,
     "depthwise": Depthwise,
     "direct": Direct,
 }

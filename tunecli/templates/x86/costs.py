@@ -15,15 +15,18 @@ def step_cycles(rows: int, vectors: int) -> float:
     return max(multiplies, loads, FMA_LATENCY) + 0.05 * loads
 
 
+def past_l2(cpu: Cpu, own_bytes: float) -> float:
+    """The share of a core's data that its L2 does not keep."""
+    return min(1.0, max(0.0, own_bytes / cpu.l2_bytes - 0.5))
+
+
 def stream_cycles(cpu: Cpu, moved_bytes: float, own_bytes: float, all_bytes: float) -> float:
     """For one core to move `moved_bytes`, cycling through `own_bytes` of all cores' `all_bytes`."""
     if own_bytes < 0.7 * cpu.l1_bytes:
         return 0.0
-    past_l2 = min(1.0, max(0.0, own_bytes / cpu.l2_bytes - 0.5))
     past_l3 = min(1.0, max(0.0, all_bytes / cpu.l3_bytes - 0.3))
-    return moved_bytes * (
-        1 / 48 + past_l2 * (1 / 22 - 1 / 48) + past_l2 * past_l3 * (1 / 9 - 1 / 22)
-    )
+    slower = 1 / 22 - 1 / 48 + past_l3 * (1 / 9 - 1 / 22)
+    return moved_bytes * (1 / 48 + past_l2(cpu, own_bytes) * slower)
 
 
 def cold_cycles(cpu: Cpu, weight_bytes: float) -> float:

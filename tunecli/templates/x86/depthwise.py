@@ -88,6 +88,8 @@ class Depthwise(Algorithm):
         compute = busiest(self.tiles, cpu.threads) * self.vectors * tile
         moved = image_bytes(layer) / cpu.threads
         memory = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
+        # A tile takes one line of each pixel, and the hardware foresees only so many such streams.
+        memory *= 1 + 0.03 * max(0, len(columns) - 16 * self.width.dilation) * (self.vectors > 2)
         return costs.estimate(compute, memory)
 
     def reserve(self, frame: Frame) -> None:

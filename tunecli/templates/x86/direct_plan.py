@@ -131,6 +131,7 @@ class DirectPlan(Algorithm):
         visits, sums = tiles * panels, self.rows * self.vectors
         merged = self.width.kernel if self._merges_taps else 1
         step = panel_cycles(self.rows, self.columns, self.vectors) / self.panels
+        step *= 1 + 0.015 * max(0, self.rows - 11)  # each row is a stream of its own through L1
         step += 0.1 / self.config["unroll"]
         # A small tile's stores hide behind the next tile's start. A large one's do not.
         ending = 10 + max(0, sums - 16) * 1.5 + sums * (0.3 + math.log2(self.fold))

@@ -83,7 +83,7 @@ class _PairedProduct(Product):
         tiles: Sequence[RegisterTile],
         operands: Callable[[Expr], list[tuple[Callable, Callable]]],
     ) -> None:
-        for run in unrolled(self.f, self.f.div(count, _RUN), self.plan.unroll):
+        with self.f.loop(self.f.div(count, _RUN), name="run") as run:
             tiles[0].paired_step(*operands(run * _RUN)[0], *operands(run * _RUN + 1)[0])
             for step in range(2, _RUN):
                 tiles[0].step(*operands(run * _RUN + step)[0])

@@ -82,7 +82,7 @@ def add_knobs(
     space.couple("block", "parallel")
     steps = layer.taps * ceil_div(layer.in_channels, 16) * 16
     space.knob("depth", [n for n in (16, 32, 64, 128, 256) if n < 2 * steps], 64)
-    space.knob("unroll", [1, 2] if paired else [1, 2, 4], 2 - paired)
+    space.knob("unroll", [1] if paired else [1, 2, 4], 2)
     space.knob("late", [False] if paired else [False, True])
 
     def late_is_possible(c: Config) -> bool:
@@ -132,7 +132,8 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     in_vectors = layer.groups * plan.terms * plan.in_vectors
     out_vectors = layer.groups * plan.columns
 
-    step = panel_cycles(plan.rows, plan.columns, plan.vectors) + plan.panels * 0.3 / plan.unroll
+    step = panel_cycles(plan.rows, plan.columns, plan.vectors)
+    step += plan.panels * 0.3 / (4 if plan.paired else plan.unroll)
     if plan.span > 1:  # per point: two share a step, with the work of making their weights
         pair = max(
             plan.rows + plan.planes / 3, (2 * plan.rows / plan.vectors + plan.planes + 1) / 2
@@ -140,12 +141,13 @@ def model(plan: WinogradPlan) -> dict[str, float]:
         step = plan.columns * (pair * 1.08 + 0.1) / 2 * (1.15 if sums < 6 else 1)
     if plan.paired:
         step = 0.8 * step + 0.03 * plan.panels * (plan.rows + plan.vectors)
+    step *= 1 + 0.08 * (plan.vectors == 1 and plan.span == 1) + 0.005 * plan.fetches("weights")
     overhead = plan.chunks * (plan.rows * plan.columns + 20 * plan.panels)
     overhead += plan.terms * plan.in_vectors * plan.panels * 4
     visits = products * row_tiles * plan.points * layer.groups
     multiply = visits * (plan.steps * step + 0.4 * overhead)
     if plan.paired:
-        multiply += tiles * plan.points * (25 + 2.5 * in_vectors + 2 * products * out_vectors)
+        multiply += tiles * plan.points * (15 + 2 * in_vectors + 1.5 * products * out_vectors)
     transforms = tiles * ins * in_vectors * transform_cycles(plan.axes, "b")
     transforms += tiles * outs * out_vectors * transform_cycles(plan.axes, "a")
 
@@ -164,15 +166,19 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     fetch = stream(blocks * weights, own, everything + image_bytes(layer) / blocks)
     fetch += 0.75 * stream(blocks * weights * again, min(own, cpu.l2_bytes), 0)
     fetch += stream(reuses * weights, chunk, chunk) + 3.3 * carry
-    fetch = max(fetch, costs.cold_cycles(cpu, weights)) * (1 if plan.fetches("weights") else 1.2)
+    fetch = max(fetch, costs.cold_cycles(cpu, weights))
+    multiply *= 1 + 0.08 * min(1, max(0, chunk / cpu.l1_bytes - 0.5))
+    # Prefetching pays only for what comes from beyond L2.
+    fetch *= 1 if plan.fetches("weights") else 1 + 0.5 * max(cpu.cold, costs.past_l2(cpu, own))
+    far = max(cpu.cold, costs.past_l2(cpu, (images + own) / 2))
     outside = stream(images, images + own, everything + image_bytes(layer))
-    carry += outside * (0.7 if plan.fetches("images") else 1.15)
+    carry += outside * (0.7 if plan.fetches("images") else 0.65 + far)
     cycles = max(multiply, fetch) + 0.1 * min(multiply, fetch) + 0.5 * transforms + carry
     cycles += 1.5 * launches * costs.LAUNCH_CYCLES + costs.packing_cycles(layer, weights)
     if plan.parallel == "stages":  # much of the workspace then comes from other cores' caches
         cycles += 6 * workspace / 64
     elif plan.parallel == "channels":  # neighbouring lines of the output go to different cores
-        cycles += 5 * tiles * outs * out_vectors * math.prod(len(axis.a) for axis in plan.axes)
+        cycles += 8 * tiles * outs * out_vectors * math.prod(len(axis.a) for axis in plan.axes)
     return {
         "estimate_ms": cycles / costs.CYCLES_PER_MS,
         "compute_ms": multiply / costs.CYCLES_PER_MS,
