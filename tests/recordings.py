@@ -1,0 +1,96 @@
+"""Recorded timings of real spaces, against which searches are replayed without building anything.
+
+A recording maps each template's name to rows of `config`, `derived` (its model's quantities), `ms`
+(null if it failed) and `drawn` (whether it is part of a uniform sample). `benchmarks/search.py`
+makes them.
+"""
+
+import heapq
+from functools import partial
+
+from tunecli.core.records import Candidate
+from tunecli.core.space import Space
+from tunecli.search.guided import GuidedSearch
+from tunecli.search.model import CostModel
+from tunecli.search.strategies import RandomSearch
+
+BATCH = 6
+_NEAREST = 24
+
+
+class RecordedSpace(Space):
+    """Only the recorded configs. Neighbours are those that differ in the fewest knobs."""
+
+    def __init__(self, rows, analytic=True):
+        super().__init__()
+        self.rows = {frozenset(row["config"].items()): row for row in rows}
+        self.drawn = [row["config"] for row in rows if row["drawn"]] or [rows[0]["config"]]
+        for name in rows[0]["config"]:
+            self.knob(name, sorted({row["config"][name] for row in rows}))
+        self.require("it was recorded", lambda config: frozenset(config.items()) in self.rows)
+        if analytic:
+            self.model(lambda config: self.row(config)["derived"])
+        self.default = rows[0]["config"] if analytic else self.drawn[0]
+        self._around = {}
+
+    def row(self, config):
+        return self.rows[frozenset(config.items())]
+
+    def sample(self, rng):
+        return rng.choice(self.drawn)
+
+    def grid(self):
+        return (row["config"] for row in self.rows.values())
+
+    def neighbours(self, config):
+        own = frozenset(config.items())
+        if own not in self._around:
+            nearest = heapq.nsmallest(_NEAREST + 1, self.rows, lambda other: len(other - own))
+            self._around[own] = [self.rows[other]["config"] for other in nearest[1:]]
+        return iter(self._around[own])
+
+    def descend(self, config):
+        better = min([config, *self.neighbours(config)], key=lambda c: self.estimate_ms(c) or 0)
+        return config if better == config else self.descend(better)
+
+
+class _Unlearning(CostModel):
+    def add(self, *trial):
+        pass
+
+
+class _WithoutDescent(GuidedSearch):
+    def _around_leaders(self):
+        return []
+
+
+def guided(spaces, seed, search=GuidedSearch, model=CostModel):
+    return search(spaces, seed, model(), {})
+
+
+# By name: the strategy, whether it has the analytic estimates, and its trials.
+SEARCHES = {
+    "xgb": (guided, True, 40),
+    "xgb without the estimate": (guided, False, 40),
+    "xgb without XGBoost": (partial(guided, model=_Unlearning), True, 40),
+    "xgb without the descent": (partial(guided, search=_WithoutDescent), True, 40),
+    "random": (RandomSearch, True, 160),
+}
+
+
+def spaces_of(recording, analytic=True):
+    return {name: RecordedSpace(rows, analytic) for name, rows in recording.items()}
+
+
+def replay(spaces, make, trials, seed):
+    """The best time after each trial. As in a real run, the templates' defaults come first."""
+    strategy, times = make(spaces, seed), []
+    batch = [Candidate(name, space.default) for name, space in spaces.items()]
+    batch.sort(key=lambda c: spaces[c.template].estimate_ms(c.config) or 0)
+    while batch and len(times) < trials:
+        for candidate in batch:
+            time_ms = spaces[candidate.template].row(candidate.config)["ms"]
+            strategy.observe(candidate, time_ms)
+            times.append(min([time_ms or float("inf"), *times[-1:]]))
+        batch = strategy.propose(BATCH)
+    return (times + times[-1:] * trials)[:trials]
