@@ -3,7 +3,8 @@
     python benchmarks/operators.py LOG [GLOB]
 
 The copy reads half of a workload's bytes and writes the other half. It is the fastest of NumPy's
-and of a vectorised kernel on one thread and on all, and is timed in turn with the workload.
+and of a vectorised kernel on one thread and on all, and is timed in turn with the workload. The
+last column leaves NumPy's out, so that both sides pay for the same call.
 """
 
 import os
@@ -55,14 +56,16 @@ def warm_ms(job, call):
 def main(log, glob="move.*"):
     target = describe("x86", None)
     workloads = select(load_workloads([Path(__file__).with_suffix(".yaml")]), (glob,))
-    print("| Workload | MB | µs | Copy, µs | Share of the copy's speed |\n|---|--:|--:|--:|--:|")
+    print("| Workload | MB | µs | Copy, µs | Share of the copy's speed | Of the kernel's |")
+    print("|---|--:|--:|--:|--:|--:|")
     for plan in make_plans(workloads, target, Settings(log=Path(log))):
         size = plan.workload.op.moved_bytes()
         calls = [checked_call(plan.job, plan.choices()[0]), *copies(size, target)]
         rounds = [[warm_ms(plan.job, call) for call in calls] for _ in range(ROUNDS)]
         ours, *others = np.median(rounds, 0) * 1e3
-        cells = f"{size / 1e6:.2f} | {ours:.1f} | {min(others):.1f} | {min(others) / ours:.0%}"
-        print(f"| {plan.workload.name} | {cells} |", flush=True)
+        times = f"{size / 1e6:.2f} | {ours:.1f} | {min(others):.1f}"
+        shares = f"{min(others) / ours:.0%} | {min(others[1:]) / ours:.0%}"
+        print(f"| {plan.workload.name} | {times} | {shares} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -27,10 +27,7 @@ class TiledMatmul(Op):
 
 
 class Tiles(Scheduled):
-    name = "x86.tiles"
-
-    def declines(self, op, target):
-        return None if isinstance(op, TiledMatmul) else "it computes tiled_matmul"
+    name, computes = "x86.tiles", TiledMatmul
 
     def space(self, op, target, tolerance):
         space, room = Space(), target.registers - 4

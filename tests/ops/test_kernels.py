@@ -32,6 +32,7 @@ IMAGES = [
     "dtype: int8",
     "max_pool2d, input: [1, 16, 4, 40], kernel: 2, return_indices: false, dtype: bfloat16",
     "max_pool2d, input: [2, 1, 75, 1], kernel: [37, 1], stride: [19, 1]",
+    "max_pool2d, input: [1, 2, 13, 1], kernel: [7, 2], stride: [3, 1], padding: [0, 1]",
     "max_pool2d_backward, input: [2, 3, 11, 71], kernel: 3, stride: 2, padding: 1, ceil_mode: true",
     "max_pool2d_backward, input: [1, 19, 9, 20], kernel: [4, 2], stride: [1, 3], dilation: [1, 2], "
     "dtype: float16",

@@ -19,7 +19,8 @@ class GaussianMap(Op):
     """The sum of normalised 2-D Gaussians on a grid. Tensors: `input`, `output` ([height, width]).
 
     Each row (x, y, σ) of `input` adds exp(−d² / 2σ²) / 2πσ² at a distance d from its centre. A row
-    is left out unless 0 ≤ x < width, 0 ≤ y < height and σ > 0.
+    is left out unless 0 ≤ x < width, 0 ≤ y < height and σ > 0. A kernel may drop the tail beyond
+    8.3σ, which is under 10⁻¹⁴ of the peak.
     """
 
     names = ("gaussian_map",)

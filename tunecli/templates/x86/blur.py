@@ -74,9 +74,8 @@ class Blur(Windowed):
             registers = rows * (queue * min(group, 1.5) + 2) + taps + 4
             spills = max(0, registers - self.cpu.registers) / rows
             along = queue / 8 + spills + taps / 4 + loads * queue / strip
-        evicted = (
-            strip * (4 * rows + self.down.kernel) * self.cpu.vector_bytes > 0.65 * self.cpu.l1_bytes
-        )
+        held = strip * (4 * rows + self.down.kernel) * self.cpu.vector_bytes
+        evicted = held > 0.65 * self.cpu.l1_bytes
         each = along + taps / 2 + loads * (1 + evicted / 2) + rows / 5
         return each * math.prod(self.op.input) / self.width
 
@@ -118,7 +117,7 @@ class Blur(Windowed):
                 inside = top is None or f.all(top + shift >= 0, top + shift < w.size)
                 own = Lanes(self.width, f.select(inside, lanes.count, 0))
                 loaded.append(f.let(f.load(image, shift * self.length + at, own)))
-                if shift >= w.after:
+                if shift >= w.after and self.config["carry"]:
                     self.fetch(f, image + shift * self.length + at, self.width, rows * self.length)
             return _sliding_sums(f, loaded, w.kernel)
 
@@ -136,10 +135,8 @@ class Blur(Windowed):
         queues = [
             [_Queue(f, zero, self.behind + 1 + self.ahead) for _ in range(2)] for _ in range(rows)
         ]
-        delays, odd = (
-            [self.ahead * width - shift for shift in self.shifts],
-            len(self.shifts) % group,
-        )
+        delays = [self.ahead * width - shift for shift in self.shifts]
+        odd = len(delays) % group
 
         def step(vector: Expr, loads: int, stores: int) -> None:
             """Take in so many lanes of one vector, and put out the one `ahead` before it."""
@@ -148,10 +145,8 @@ class Blur(Windowed):
                 singles.push(newest)
                 groups.push(pairwise_sum([singles.back(n * self.run_length) for n in range(group)]))
                 if stores:
-                    taps = [
-                        *map(singles.back, delays[:odd]),
-                        *map(groups.back, delays[odd + group - 1 :: group]),
-                    ]
+                    taps = [singles.back(delay) for delay in delays[:odd]]
+                    taps += [groups.back(delay) for delay in delays[odd + group - 1 :: group]]
                     at = row * self.length + (vector - self.ahead) * width
                     self.fetch(f, out + at, width, rows * self.length, out=True)
                     f.store(out, at, self._mean(f, taps), Lanes(width, stores))

@@ -5,12 +5,12 @@ for each tile of output positions:
     for each channel and vector of positions, for each line:
         load each position's run, shuffle the runs into a vector for each column, and weigh those
 
-Plain loads of whole runs take half the time of gather instructions, or less.
+On Zen 5 a gather instruction takes 13 cycles, and 16 plain loads of whole runs take 8.
 """
 
-import functools
 import math
-import operator
+from functools import reduce
+from operator import or_
 from typing import Any
 
 from tunecli.core.machine import Cpu
@@ -34,11 +34,9 @@ class Gatherer(Sampler):
     def declines(cls, op: Any, cpu: Cpu) -> str | None:
         if op.channels_last and op.channels > 1:
             return "it is for channels first, or for one channel"
-        return (
-            "a line is shorter than the filter"
-            if op.in_size[-1] < op.taps
-            else super().declines(op, cpu)
-        )
+        if op.taps > min(op.in_size[-1], cls(op, cpu, {}).width):
+            return "the filter is wider than a line, or than a vector"
+        return super().declines(op, cpu)
 
     @classmethod
     def add_knobs(cls, space: Space, op: Any, cpu: Cpu) -> None:
@@ -60,9 +58,8 @@ class Gatherer(Sampler):
             self.tabulate(f, outer, 0, first, count)
             with f.loop(op.channels, name="channel") as channel:
                 plane = f.memory("input") + f.let(channel * math.prod(op.in_size))
-                out = f.memory("output") + f.let(
-                    (outer * op.channels + channel) * self.positions + first
-                )
+                start = (outer * op.channels + channel) * self.positions + first
+                out = f.memory("output") + f.let(start)
                 with f.loop(f.div(count + width - 1, width)) as vector:
                     p = f.let(vector * width)
                     value = f.let(self._interpolate(f, plane, p))
@@ -73,7 +70,7 @@ class Gatherer(Sampler):
         op, m = self.op, VectorMaths(f)
         for p, sample in self.samples(f, outer, point, first, count):
             *above, taps = sample.axes
-            lowest = functools.reduce(f.min, (tap.index for tap in taps))
+            lowest = reduce(f.min, (tap.index for tap in taps))
             start = f.let(f.min(lowest, op.in_size[-1] - op.taps) if op.taps > 1 else lowest)
             image = m.cast(sample.image, "int32") * self.image_stride
             for line, (index, weight) in enumerate(corners(above)):
@@ -84,10 +81,8 @@ class Gatherer(Sampler):
             for column in range(self.columns * (op.taps > 1)):
                 shares = [m.select(m.equal(t.index - start, column), t.weight, 0) for t in taps]
                 self.enter(f, "weights", self.lines + column, p, sum(shares[1:], shares[0]))
-            bits = [f.like(1, start) << (tap.index - start) for tap in taps]
-            self.enter(
-                f, "used", 0, p, m.select(sample.inside, functools.reduce(operator.or_, bits), 0)
-            )
+            used = reduce(or_, (f.like(1, start) << (tap.index - start) for tap in taps))
+            self.enter(f, "used", 0, p, m.select(sample.inside, used, 0))
 
     def _interpolate(self, f: Function, plane: Memory, p: Expr) -> Expr:
         m, width, weights = VectorMaths(f), self.width, f.memory("weights") + p

@@ -42,9 +42,8 @@ class Splatter(Kernel):
     def cycles(self) -> float:
         """Where a Gaussian spans 64 pixels."""
         near = self.op.points * min(1, (self.block + 64) ** 2 / self.op.outputs()[0].size)
-        return self.items() * (
-            6 * self.op.points + near * self.block / self.width * (16 + self.block / 2)
-        )
+        each = self.block / self.width * (16 + self.block / 2)
+        return self.items() * (6 * self.op.points + near * each)
 
     def reserve(self, frame: Frame) -> None:
         for axis in 0, 1:
@@ -59,10 +58,8 @@ class Splatter(Kernel):
             high, wide = (
                 f.let(f.min(block, size - c)) for size, c in zip(self.op.size, corner, strict=True)
             )
-            with f.loops([f.div(high + rows - 1, rows), f.div(wide + span - 1, span)]) as (
-                band,
-                panel,
-            ):
+            tiles = f.div(high + rows - 1, rows), f.div(wide + span - 1, span)
+            with f.loops(tiles) as (band, panel):
                 y, x = f.let(band * rows), f.let(panel * span)
                 down, across = f.memory("profiles0") + y, f.memory("profiles1") + x
                 tile = RegisterTile(f, rows, self.vectors, f.splat(0, lanes, "float32"))
@@ -72,12 +69,8 @@ class Splatter(Kernel):
                         lambda v: f.load(across, n * block + v * lanes, lanes),
                     )
                 out = f.memory("output") + f.let((corner[0] + y) * width + corner[1] + x)
-                for whole in f.branches(
-                    f.all(
-                        height % rows == 0 or y + rows <= high,
-                        width % span == 0 or x + span <= wide,
-                    )
-                ):
+                fits = height % rows == 0 or y + rows <= high, width % span == 0 or x + span <= wide
+                for whole in f.branches(f.all(*fits)):
                     for r, v, total in tile:
                         left = lanes if whole else f.select(y + r < high, wide - x - v * lanes, 0)
                         f.store(out, r * width + v * lanes, total, Lanes(lanes, left))

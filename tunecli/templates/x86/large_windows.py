@@ -13,6 +13,8 @@ from tunecli.templates.x86.streams import Streaming, VectorMaths, counting, swee
 from tunecli.templates.x86.vector import lane_count
 from tunecli.templates.x86.windows import Windowed
 
+Binary = Callable[[Expr, Expr], Expr]
+
 
 class Scan(Windowed):
     """Vectors run along a window's lines: once for its maximum, and once more for the index."""
@@ -51,9 +53,7 @@ class Scan(Windowed):
             image = f.memory("input") + f.let(n * math.prod(op.in_size))
             corner = f.let(y * down.stride * across.size + x * across.stride)
 
-            def fold(
-                term: Callable[[Expr, Expr], Expr], join: Callable[[Expr, Expr], Expr]
-            ) -> Expr:
+            def fold(term: Binary, join: Binary) -> Expr:
                 """Of the window's vectors and their first indices. A pixel may be taken twice."""
                 total = f.variable(term(f.let(f.load(image, corner, self.width)), corner))
                 with f.loop(self.lines) as line:
@@ -61,21 +61,18 @@ class Scan(Windowed):
                         at = f.let(corner + line * down.dilation * across.size + at)
                         total.value = join(total.value, term(f.let(f.load(image, at, lanes)), at))
                 value = total.value
-                while half := lane_count(value) // 2:
-                    value = f.let(
-                        join(*(f.shuffle([value], range(i, i + half)) for i in (0, half)))
-                    )
+                while half := lane_count(value) // 2:  # the work halves too, unlike in `across`
+                    halves = (f.shuffle([value], range(i, i + half)) for i in (0, half))
+                    value = f.let(join(*halves))
                 return value
 
             def key(value: Expr, at: Expr) -> Expr:
                 """The least is the first maximum's index, or the complement of the last NaN's."""
                 flat = counting(f, at, self.width)
                 found = m.select(m.equal(value, f.splat(best, self.width)), flat, 2**31 - 1)
-                return (
-                    found
-                    if is_integer(op.dtype)
-                    else m.select(f.tirx.isnan(value), -1 - flat, found)
-                )
+                if is_integer(op.dtype):
+                    return found
+                return m.select(f.tirx.isnan(value), -1 - flat, found)
 
             best = fold(lambda v, _: v, lambda a, b: m.select(m.beats(b, a, True), b, a))
             place = ravel([n, y, x], outputs)
@@ -116,18 +113,13 @@ class Scatter(Windowed):
                 at = ravel([n, *window], [self.images, *op.out_size]) * run + turn * block + channel
                 index = f.let(f.read(f.memory("indices"), at))
                 with f.when(m.within(index, pixels)):
-                    tests = []
-                    for w, own, place in zip(
-                        op.windows, window, f.unravel(index, op.in_size), strict=True
-                    ):
+                    tests, places = [], f.unravel(index, op.in_size)
+                    for w, own, place in zip(op.windows, window, places, strict=True):
                         shift = f.index(place + w.before - own * w.stride)
                         tests += [m.within(shift, w.reach), f.mod(shift, w.dilation) < 1]
                     with f.when(f.all(*tests)):
-                        to, gradient = (
-                            out + index * run + channel,
-                            f.load(f.memory("grad_output"), at, 1),
-                        )
-                        f.store(to, 0, f.load(to, 0, 1) + gradient)
+                        to = out + index * run + channel
+                        f.store(to, 0, f.load(to, 0, 1) + f.load(f.memory("grad_output"), at, 1))
 
 
 class ScanTemplate(Streaming):

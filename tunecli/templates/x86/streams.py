@@ -114,7 +114,6 @@ class Kernel:
 class Streaming(Template):
     """The template that runs the operators of one class by one `Kernel`."""
 
-    computes: ClassVar[Any]  # the class, or a tuple of them
     purpose: ClassVar[str]
     kernel: ClassVar[type[Kernel]]
 

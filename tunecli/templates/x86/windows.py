@@ -35,7 +35,8 @@ class Windowed(Kernel):
         self.run_length = op.channels if op.channels_last else 1
         self.images = op.input[0] * op.channels // self.run_length
         # An image of one column is the same memory, with the same indices, as one of one line.
-        self.down, self.across = op.windows[:: -1 if op.in_size[1] == 1 else 1]
+        column = op.in_size[1] == op.out_size[1] == 1
+        self.down, self.across = op.windows[:: -1 if column else 1]
 
     @classmethod
     def declines(cls, op: Any, cpu: Cpu) -> str | None:
@@ -94,9 +95,8 @@ class Maximum(Windowed):
     def cycles(self) -> float:
         rows, w = self.config["rows"], self.down
         lines = w.kernel + (rows - 1) * w.stride
-        taps = self.across.kernel * (
-            1.2 + (self.run_length < self.width) * (self.across.stride - 1) / 3
-        )
+        shuffles = (self.run_length < self.width) * (self.across.stride - 1)
+        taps = self.across.kernel * (1.2 + shuffles / 3)
         band = lines * taps + rows * (w.kernel + 2 + rows / 2) + 4
         return band * self.images * ceil_div(w.out, rows) * self.vectors(self.across.out)
 
@@ -130,10 +130,8 @@ class Maximum(Windowed):
     def _band(self, f: Function, n: Expr, y: Expr, rows: int, careful: bool) -> Expr:
         """Gives a NaN if any tap is one. Only if `careful` does that win."""
         op, w, run = self.op, self.down, self.run_length
-        image, length = (
-            f.memory("input") + f.let(n * math.prod(op.in_size) * run),
-            self.across.out * run,
-        )
+        image = f.memory("input") + f.let(n * math.prod(op.in_size) * run)
+        length = self.across.out * run
         outs = [f.memory(t.name) + f.let((n * w.out + y) * length) for t in op.outputs()]
         looped = careful or math.prod(op.kernel) > _MOST_UNROLLED
         windows = [range(row * w.stride, row * w.stride + w.kernel) for row in range(rows)]
@@ -152,9 +150,8 @@ class Maximum(Windowed):
             if looped:
                 lowest = f.splat(VectorMaths(f).lowest(op.wide), self.width)
                 for best, own in zip(bests, windows, strict=True):
-                    best.offer(
-                        lowest, taps[0].pixels(f, self._row(f, y, own.start) - taps[0].pixel)
-                    )
+                    top = self._row(f, y, own.start)
+                    best.offer(lowest, taps[0].pixels(f, top - taps[0].pixel))
                 with f.loop(windows[-1].stop, name="tap") as tap:
                     found = self._along(f, image, self._row(f, y, tap), taps, seen, careful)
                     for best, own in zip(bests, windows, strict=True):
@@ -247,23 +244,17 @@ class Routing(Windowed):
         """For each row and column of the cells whose first pixels have these indices."""
         m, tall, zero = VectorMaths(f), self.config["rows"], f.splat(0, self.width, self.op.wide)
         sums = [[zero] * self.across.stride for _ in range(tall * self.down.stride)]
-        held = [
-            c
-            for c, s in zip(_meetings(self.across, 1).values(), sources, strict=True)
-            if not s.empty
-        ]
-        sources = [source for source in sources if not source.empty]
-        for number, (shift, rows) in enumerate(_meetings(self.down, tall).items() if held else ()):
-            found = self._windows(f, n, f.index(band * tall + shift), sources, new=number < tall)
-            for (index, value), columns in zip(found, held, strict=True):
+        meetings = zip(sources, _meetings(self.across, 1).values(), strict=True)
+        met = [(source, columns) for source, columns in meetings if not source.empty]
+        for number, (shift, rows) in enumerate(_meetings(self.down, tall).items() if met else ()):
+            y = f.index(band * tall + shift)
+            found = self._windows(f, n, y, [source for source, _ in met], new=number < tall)
+            for (index, value), (_, columns) in zip(found, met, strict=True):
                 for row, column in itertools.product(rows, columns):
-                    total, named = (
-                        sums[row][column],
-                        m.equal(index - cells, row * self.across.size + column),
-                    )
-                    sums[row][column] = f.let(
-                        m.select(named, value if total is zero else total + value, total)
-                    )
+                    named = m.equal(index - cells, row * self.across.size + column)
+                    total = sums[row][column]
+                    added = value if total is zero else total + value
+                    sums[row][column] = f.let(m.select(named, added, total))
         return sums
 
     def _windows(
@@ -271,26 +262,20 @@ class Routing(Windowed):
     ) -> Iterator[tuple[Expr, Expr]]:
         """Their indices as int32, and their gradients: 0 where an index has more bits."""
         m, width, height = VectorMaths(f), self.width, self.down.out
-        start = f.let(
-            (n * height + f.min(f.max(y, 0), height - 1)) * self.across.out * self.run_length
-        )
+        line = n * height + f.min(f.max(y, 0), height - 1)
+        start = f.let(line * self.across.out * self.run_length)
         memories = [f.memory(name) + start for name in ("indices", "grad_output")]
         exists = f.splat(f.cast(m.within(y, height), "uint32"), width)
         for memory in memories * new:
             self.fetch(f, memory + sources[0].start, width)
         for group in self.sharing(sources):
             indices, values = [], []
-            for (held, index), (_, value) in zip(
-                *(load_parts(f, memory, group) for memory in memories), strict=True
-            ):
-                low, high = (
-                    f.shuffle([f.bits_as(index, "uint32")], range(half, 2 * width, 2))
-                    for half in (0, 1)
-                )
+            parts = (load_parts(f, memory, group) for memory in memories)
+            for (held, index), (_, value) in zip(*parts, strict=True):
+                words, value = f.bits_as(index, "uint32"), f.widen(value, self.op.dtype)
+                low, high = (f.shuffle([words], range(half, 2 * width, 2)) for half in (0, 1))
                 indices.append((held, f.let(f.bits_as(low, "int32"))))
-                values.append(
-                    (held, f.let(m.select(high < exists, f.widen(value, self.op.dtype), 0)))
-                )
+                values.append((held, f.let(m.select(high < exists, value, 0))))
             for source in group:
                 gaps = f.splat(0, width, self.op.wide) if None in source.offsets else None
                 yield source.pick(f, indices), source.pick(f, values, gaps)
