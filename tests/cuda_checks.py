@@ -62,3 +62,29 @@ def spoilt(keys, template, knobs, value):
         compiled = job.backend.compile(trial.program(job, candidate), gpu)
     call = job.backend.kernel(compiled, gpu).bind(**arrays)
     return call(x), call(x), wanted
+
+
+def with_strays(keys, tensor, strays):
+    """Each template's outputs, and the reference, where every seventh of a tensor is a stray."""
+    op, gpu, rng = make_op(**keys), describe("cuda", None), np.random.default_rng(0)
+    job, arrays = job_for(op, gpu), op.test_inputs(rng, signed=True)
+    chosen = arrays[tensor].reshape(-1)[::7]
+    with np.errstate(all="ignore"):
+        chosen[:] = rng.choice(strays, chosen.size).astype(chosen.dtype)
+        wanted = op.reference(widened(arrays))
+    found = [
+        job.backend.kernel(trial.compiled(job, Candidate(name, space.default)), gpu).bind(
+            **arrays
+        )()
+        for name, space in spaces(op, gpu).items()
+    ]
+    return [outputs if len(wanted) > 1 else [outputs] for outputs in found], wanted
+
+
+def scratch_and_host(keys, template):
+    """Of the default config: its scratch bytes, and the code that launches it."""
+    op, gpu = make_op(**keys), describe("cuda", None)
+    kernel = trial.compiled(
+        job_for(op, gpu), Candidate(template, _configured(op, gpu, template, {}))
+    )
+    return kernel.signature.scratch_bytes(1), kernel.module.host

@@ -59,8 +59,20 @@ def test_nothing_is_flushed_to_zero_as_fast_maths_would(template):
     assert "FFMA.FTZ" not in assembly
 
 
-def test_the_generic_template_finds_the_headers_for_16_bit_types():
-    assert compiled("sm_90", "cuda.generic", dtype="bfloat16").resources["registers"] > 0
+def test_a_generic_tile_loads_each_vector_of_its_windows_once():
+    op, gpu = (
+        make_op(op="box_blur", layout="NHWC", input=[1, 64, 64, 8], kernel=3),
+        describe("cuda:sm_90", None),
+    )
+    config = spaces(op, gpu)["cuda.generic"].default | {"run": 4, "axis": -3, "rows": 4}
+    kernel = trial.compiled(job_for(op, gpu), Candidate("cuda.generic", config))
+    moves = re.findall(r"(?:LDG|STG)\S*", backend.listing(kernel, "asm"))
+    assert sorted(moves) == ["LDG.E.128"] * 6 * 3 + ["STG.E.128"] * 4
+
+
+def test_a_scheduled_kernel_finds_the_headers_for_16_bit_types():
+    source = '#include <cuda_bf16.h>\nextern "C" __global__ void f(nv_bfloat16* x) { *x = 1; }'
+    assert cuda_compiler.compile_cubin(source, "sm_90")[1]["f"]["registers"] > 0
 
 
 def test_spaces_follow_the_gpus_limits():

@@ -11,7 +11,7 @@ from random_ops import random_op
 from tunecli.measure.worker import WorkerLost
 from tunecli.spec.workloads import load_workloads
 
-EMITTED = ["gemm", "winograd", "mma", "wgmma", "depthwise", "chain"]
+EMITTED = ["gemm", "winograd", "mma", "wgmma", "depthwise", "chain", "gradient*"]
 EDGE_CASES = load_workloads([Path(__file__).parents[2] / "workloads" / "edge-cases.yaml"])
 KINDS = ["", "_transpose", "_backward_data", "_backward_weight", "chain", "matmul"]
 CONV = {"op": "conv2d", "layout": "NHWC", "input": [1, 9, 10, 16], "out_channels": 12}
@@ -65,7 +65,7 @@ def test_edge_cases(device, workload):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8"])
 def test_the_generic_template_takes_any_type(device, dtype):
-    keys = CONV | {"dtype": dtype}
+    keys = CONV | {"dtype": dtype, "activation": "relu" if "int" in dtype else "gelu"}
     assert_right(device.call(cuda_checks.outcomes, keys, ["generic"], 1), defaults=True)
 
 

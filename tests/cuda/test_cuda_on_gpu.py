@@ -97,3 +97,14 @@ def test_the_stopwatch_leaves_out_the_hosts_time():
     slow_to_launch()
     clock = job_for(make_op(**KEYS), gpu).backend.time_ms
     assert min(clock(slow_to_launch, 20, "warm", gpu) for _ in range(5)) < 0.3
+
+
+def test_the_generic_kernel_indexes_past_two_to_the_32():
+    gpu, size = describe("cuda", None), 66_001
+    if torch.cuda.mem_get_info()[0] < 4 * size**2:
+        pytest.skip("needs 18 GB of the GPU's memory")
+    op = make_op(op="pad", input=[size, size], padding=[1, 0], mode="edge", dtype="uint8")
+    job, config = job_for(op, gpu), spaces(op, gpu)["cuda.generic"].default
+    kernel = job.backend.kernel(trial.compiled(job, Candidate("cuda.generic", config)), gpu)
+    y = kernel(x := torch.randint(256, op.input, dtype=torch.uint8, device="cuda"))
+    assert y[1:-1].equal(x) and y[0].equal(x[0]) and y[-1].equal(x[-1])

@@ -17,13 +17,14 @@ typedef __SIZE_TYPE__ size_t;
 #define CUDART_INF_F __builtin_inff()
 #define CUDART_INF __builtin_inf()
 #define CUDART_NAN_F __builtin_nanf("")
+#define CUDART_NAN __builtin_nan("")
 
 struct dim3 { uint x, y, z; };
 
 extern "C" {
 #define MATHS(name) float name##f(float) noexcept; double name(double) noexcept;
 MATHS(exp) MATHS(erfc) MATHS(erf) MATHS(sqrt) MATHS(floor) MATHS(ceil) MATHS(fabs) MATHS(log)
-MATHS(tanh) MATHS(round) MATHS(nearbyint) MATHS(trunc)
+MATHS(exp2) MATHS(tanh) MATHS(round) MATHS(nearbyint) MATHS(trunc)
 
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 extern uchar shared_memory[];
@@ -32,16 +33,17 @@ void checked_copy(void* to, const void* from, int bytes);
 void start_copy(void* to, const void* from, int bytes, bool inside);
 void commit_copies();
 void finish_copies(int pending);
-void load_matrices(uint* to, const void* row);
+void share_matrices(uint* to, const void* row, bool transposed);
 void warp_product(float* d, const uint* a, const uint* b, float (*widen)(ushort));
-void start_product(float* d, const void* a, const void* b, int columns, float (*widen)(ushort));
+void start_product(float* d, const void* a, const void* b, int columns, bool transposed,
+                   float (*widen)(ushort));
 void commit_products();
 void finish_products(int pending);
 float from_float16(ushort), from_bfloat16(ushort);
 ushort to_float16(float), to_bfloat16(float);
 }
 
-// For the generic template, which only converts its 16-bit values.
+// For scheduled kernels, which only convert their 16-bit values.
 template <float (*widen)(ushort), ushort (*narrow)(float)> struct Narrow {
   ushort bits;
   Narrow() = default;
@@ -53,8 +55,8 @@ typedef Narrow<from_bfloat16, to_bfloat16> nv_bfloat16;
 #define __float2half_rn half
 #define __float2bfloat16_rn nv_bfloat16
 
-template <class T> T min(T a, T b) { return b < a ? b : a; }
-template <class T> T max(T a, T b) { return a < b ? b : a; }
+template <class T> T min(T a, T b) { return b < a || a != a ? b : a; }
+template <class T> T max(T a, T b) { return a < b || a != a ? b : a; }
 
 template <int bytes> void copy(void* to, const void* from) { checked_copy(to, from, bytes); }
 template <int bytes> void load_if(void* to, const void* from, bool inside) {
@@ -66,6 +68,9 @@ template <int bytes, bool> void copy_async(void* to, const void* from, bool insi
 }
 template <int pending> void await_copies() { finish_copies(pending); }
 template <int pending> void await_products() { finish_products(pending); }
+template <bool transposed> void load_matrices(uint* to, const void* row) {
+  share_matrices(to, row, transposed);
+}
 inline void await_previous() {}
 inline int uniform(int value) { return value; }
 inline void publish_shared() {}
@@ -76,9 +81,9 @@ inline void pin(float*) {}
   inline void mma_##type(float* d, const uint* a, const uint* b) {                       \
     warp_product(d, a, b, from_##type);                                                  \
   }                                                                                      \
-  template <int columns>                                                                 \
+  template <int columns, bool transposed>                                                \
   void wgmma_##type(float* d, const ushort* a, int a_on, const ushort* b, int b_on) {    \
-    start_product(d, a + a_on, b + b_on, columns, from_##type);                          \
+    start_product(d, a + a_on, b + b_on, columns, transposed, from_##type);              \
   }
 TENSOR_CORES(float16)
 TENSOR_CORES(bfloat16)

@@ -10,7 +10,7 @@
 
 #include "device.h"
 
-constexpr size_t kStackBytes = 64 << 10, kSharedBytes = 228 << 10;
+constexpr size_t kStackBytes = 4 << 20, kSharedBytes = 228 << 10;
 
 // Saves the registers that calls preserve, and goes on from another stack.
 extern "C" void switch_stack(void** save, void* resume);
@@ -88,7 +88,8 @@ void check(const void* pointer, int bytes) {
 
 void run_block() {
   static auto* stacks = (char*)mmap(nullptr, 1024 * kStackBytes, PROT_READ | PROT_WRITE,
-                                    MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+                                    MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  static int sparse = madvise(stacks, 1024 * kStackBytes, MADV_NOHUGEPAGE);
   memset(shared_memory, 0xFF, shared_bytes);  // NaN in every type
   for (size_t t = 0; t < threads.size(); ++t) {
     auto** top = (void**)(stacks + (t + 1) * kStackBytes - t % 64 * 64);
@@ -142,11 +143,15 @@ void start_copy(void* to, const void* from, int bytes, bool inside) {
 void commit_copies() { threads[current].copies.commit(); }
 void finish_copies(int pending) { threads[current].copies.finish(pending); }
 
-void load_matrices(uint* to, const void* row) {
+void share_matrices(uint* to, const void* row, bool transposed) {
   check(offer().row = row, 16);
   auto of = meet();
   int lane = current % 32;
-  for (int m = 0; m < 4; ++m) to[m] = ((const uint*)of(8 * m + lane / 4).row)[lane % 4];
+  auto at = [&](int m, int y, int x) -> uint {
+    return ((const ushort*)of(8 * m + (transposed ? x : y)).row)[transposed ? y : x];
+  };
+  for (int m = 0; m < 4; ++m)
+    to[m] = at(m, lane / 4, lane % 4 * 2) | at(m, lane / 4, lane % 4 * 2 + 1) << 16;
 }
 
 void warp_product(float* d, const uint* a, const uint* b, float (*widen)(ushort)) {
@@ -161,10 +166,12 @@ void warp_product(float* d, const uint* a, const uint* b, float (*widen)(ushort)
     }
 }
 
-void start_product(float* d, const void* a, const void* b, int columns, float (*widen)(ushort)) {
+void start_product(float* d, const void* a, const void* b, int columns, bool transposed,
+                   float (*widen)(ushort)) {
   int warp = current / 32 % 4, lane = current % 32;
   auto at = [=](const void* tile, int row, int k) {
-    size_t address = (size_t)tile + 128 * row + 2 * k;
+    size_t address = (size_t)tile;
+    address += transposed ? row / 64 * 8192 + 128 * k + row % 64 * 2 : 128 * row + 2 * k;
     return widen(*(const ushort*)(address ^ (address >> 7 & 7) << 4));
   };
   threads[current].products.add([=] {

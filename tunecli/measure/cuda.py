@@ -62,7 +62,7 @@ class Cuda(Backend):
 
     def compile(self, program: Program, target: Gpu) -> Compiled:
         image, resources = Image.build(program, target)
-        if spilled := resources["spill_bytes"]:
+        if (spilled := resources["spill_bytes"]) and not getattr(program, "may_spill", False):
             raise Rejected(f"{spilled} bytes spill from {resources['registers']} registers")
         code = hashlib.sha256((image.source + image.host).encode()).hexdigest()[:16]
         return Compiled(image, program.signature, code, resources)

@@ -54,7 +54,7 @@ def _compile_without_spills(source: str, arch: str) -> tuple[str, bytes, dict[st
     given = source
     for name in (name for name, used in kernels.items() if used["spill_bytes"]):
         bounds = rf"(?<=__launch_bounds__\()(\d+)(?:, (\d+))?(?=\) {name}\()"
-        source = re.sub(bounds, lambda m: f"{m[1]}, {max(1, int(m[2] or 1) - 1)}", source)
+        source = re.sub(bounds, lambda m: f"{m[1]}, {max(1, int(m[2] or 1) * 2 // 3)}", source)
     if source != given:
         cubin, kernels = cuda_compiler.compile_cubin(source, arch)
     most = {key: max(used[key] for used in kernels.values()) for key in cuda_compiler.RESOURCES}

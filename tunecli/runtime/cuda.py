@@ -184,17 +184,17 @@ class CudaKernel(Kernel):
         return DeviceArray([size], "uint8", self.device) if size else self._nothing
 
     def launch(self, function: Any, arguments: Sequence[Any]) -> None:
-        if not self._managed:
-            function(*arguments)
-        elif not self._scratch_bytes:
-            function(*arguments, self._nothing, 1)
-        elif is_torch(first := arguments[0]):
+        if not self._scratch_bytes:
+            scratch: Any = self._nothing
+        elif (like := next(filter(is_torch, arguments), None)) is not None:
             # torch's allocator knows the stream, so calls on two streams never share scratch.
-            scratch = first.new_empty(self._scratch_bytes, dtype=sys.modules["torch"].uint8)
-            function(*arguments, scratch, 1)
+            scratch = like.new_empty(self._scratch_bytes, dtype=sys.modules["torch"].uint8)
         else:
-            self._scratch = self._scratch or self.allocate(self._scratch_bytes)
-            function(*arguments, self._scratch, 1)
+            scratch = self._scratch = self._scratch or self.allocate(self._scratch_bytes)
+        if self._managed:
+            function(*arguments, scratch, 1)
+        else:  # a scheduled kernel takes scratch only if it needs some
+            function(*arguments, *[scratch] * bool(self._scratch_bytes))
 
 
 class _BoundToGpu(BoundKernel):

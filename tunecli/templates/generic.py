@@ -1,9 +1,10 @@
-"""Scheduling any operator's TE definition: what `x86.generic` and `cuda.generic` share.
+"""Scheduling any operator's TE definition, for `x86.generic` and for plugins' templates.
 
 Each stage of the definition becomes a loop nest of its own. A sum is taken in registers, inside
 the nest of the stage that finishes it, and an elementwise stage with one reader is inlined.
 """
 
+import itertools
 import math
 from abc import abstractmethod
 from typing import Any
@@ -14,20 +15,32 @@ from tunecli.core.tensors import ITEM_BYTES, Signature
 from tunecli.ops.base import Op
 from tunecli.ops.plugins import blaming_plugins
 from tunecli.templates.base import Program, Template
+from tunecli.templates.tir import round_up
+
+
+def placeholders(op: Op) -> dict[str, Any]:
+    from tvm import te
+
+    return {t.name: te.placeholder(t.shape, t.dtype, t.name) for t in op.inputs()}
+
+
+def defined(op: Op, tensors: dict[str, Any]) -> list[Any]:
+    """The operator's outputs, as tensor expressions of its placeholders."""
+    with blaming_plugins():  # here, or an error from TVM would count against each candidate
+        results = list(op.define(dict(tensors)))
+    found = [(tuple(map(int, result.shape)), str(result.dtype)) for result in results]
+    if found != (declared := [(t.shape, t.dtype) for t in op.outputs()]):
+        raise InputError(f"{type(op).__name__}.define gives {found}, but outputs() says {declared}")
+    return results
 
 
 def schedule_of(op: Op) -> Any:
     """A `tvm.s_tir.Schedule` of the operator's definition. A block has its stage's name."""
     from tvm import s_tir, te
 
-    tensors = {t.name: te.placeholder(t.shape, t.dtype, t.name) for t in op.inputs()}
-    with blaming_plugins():  # here, or an error from TVM would count against each candidate
-        results = list(op.define(dict(tensors)))
-    found = [(tuple(map(int, result.shape)), str(result.dtype)) for result in results]
-    if found != (declared := [(t.shape, t.dtype) for t in op.outputs()]):
-        raise InputError(f"{type(op).__name__}.define gives {found}, but outputs() says {declared}")
+    tensors = placeholders(op)
     # With 64-bit indices no offset overflows. TVM narrows those that it can prove to be small.
-    function = te.create_prim_func([*tensors.values(), *results], "int64")
+    function = te.create_prim_func([*tensors.values(), *defined(op, tensors)], "int64")
     return s_tir.Schedule(_element_aligned(function))
 
 
@@ -44,6 +57,30 @@ def _element_aligned(function: Any) -> Any:
     return tvm_ffi.structural_map(function, (tirx.Var, lambda var: buffers.get(var, var)))
 
 
+def _move_to_scratch(module: Any) -> int:
+    """Put the tensors between stages into one more argument of `main`, and give its size.
+
+    They would come from TVM's workspace, which calls on two of a GPU's streams would share.
+    """
+    from tvm import s_tir, tirx
+
+    function = module["main"]
+    root = function.body.block
+    moved = [buffer for buffer in root.alloc_buffers if buffer.scope() == "global"]
+    if not moved:
+        return 0
+    sizes = (math.prod(map(int, b.shape)) * ITEM_BYTES.get(str(b.dtype), 8) for b in moved)
+    *starts, size = itertools.accumulate((round_up(n, 256) for n in sizes), initial=0)
+    scratch = tirx.decl_buffer([size], "uint8", "scratch", layout=None)
+    kept = [buffer for buffer in root.alloc_buffers if buffer.scope() != "global"]
+    root = s_tir.SBlock([], [], [], "root", root.body, None, kept, [], root.annotations)
+    places = [tirx.address_of(tirx.BufferLoad(scratch, [start])) for start in starts]
+    views = [tirx.DeclBuffer(b, data=place) for b, place in zip(moved, places, strict=True)]
+    body = tirx.SeqStmt([*views, s_tir.SBlockRealize([], True, root)])
+    module["main"] = tirx.PrimFunc([*function.params, scratch], body, attrs=function.attrs)
+    return size
+
+
 class Scheduled(Template):
     """A template that schedules `Op.define`: give `declines`, `space` and `schedule`."""
 
@@ -57,7 +94,9 @@ class Scheduled(Template):
         sch = schedule_of(op)
         with blaming_plugins(ScheduleError):  # that one may hold for this config alone
             self.schedule(sch, op, target, config)
-        return Program(sch.mod, Signature(tuple(op.inputs()), tuple(op.outputs())))
+        scratch_bytes = _move_to_scratch(sch.mod) if target.kind == "cuda" else 0
+        tensors = tuple(op.inputs()), tuple(op.outputs())
+        return Program(sch.mod, Signature(*tensors, shared_bytes=scratch_bytes))
 
 
 class Generic(Scheduled):

@@ -23,6 +23,7 @@ _ITEM_THREADS = 128
 class EmittedProgram(Program):
     prelude: str = ""  # the device functions that its kernels call
     shared_bytes: int = 0  # the most that one of them asks for at launch
+    may_spill: bool = False  # as the last resort for its operator, it is never rejected
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Region:
 
 def stored_type(dtype: str) -> str:
     """16-bit floats are kept as their bits, which spares compiling CUDA's headers for them."""
-    return "uint16" if ITEM_BYTES.get(dtype) == 2 else dtype
+    return "uint16" if "float16" in dtype else dtype
 
 
 class Frame:
@@ -101,7 +102,7 @@ class Frame:
             with k.when(count % threads == 0 or item < count):
                 yield k, index
 
-    def program(self) -> Program:
+    def program(self, may_spill: bool = False) -> Program:
         import tvm
 
         signature = Signature(self.inputs, self.outputs, True, self._used[True], self._used[False])
@@ -111,7 +112,8 @@ class Frame:
         launches = [*self._launches["pack"], *self._launches["main"]]
         module = tvm.IRModule(functions | {k.name: k.kernel() for k in launches})
         shared_bytes = max(k.shared_bytes for k in launches)
-        return EmittedProgram(module, signature, PIPELINE, "".join(self.prelude), shared_bytes)
+        prelude = "".join(self.prelude)
+        return EmittedProgram(module, signature, PIPELINE, prelude, shared_bytes, may_spill)
 
     def _host(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
         e = Emitter()

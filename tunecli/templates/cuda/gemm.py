@@ -74,12 +74,20 @@ class Scalar(Engine):
         assert len(shifts) == 1  # its loads are hidden already, so it does not slide
         (down, across), (part, row, column) = self._grid, self._seat(k)
         depth = self.depth // self.slices
-        inputs += k.let(row * self.pitch + part * depth, "inputs")
+        first = (
+            part * depth * self.rows + 4 * row
+            if self.transposed
+            else row * self.pitch + part * depth
+        )
+        inputs += k.let(first, "inputs")
         weights += k.let(part * depth * self.columns + column, "weights")
         with k.unrolled(depth // 4) as four:
             a = k.floats(4 * self.thread_rows, "a")
             with k.unrolled(self.thread_rows) as i:
-                k.copy(a + 4 * i, inputs + (i * down * self.pitch + 4 * four), 4)
+                at = i * down * self.pitch + 4 * four
+                if self.transposed:  # a load has one term of four rows
+                    at = (4 * four + i % 4) * self.rows + i // 4 * 4 * down
+                k.copy(a + 4 * i, inputs + at, 4)
             with k.unrolled(4) as term:
                 b = k.floats(self.thread_columns, "b")
                 with k.unrolled(self.thread_columns // 4) as j:
@@ -88,13 +96,15 @@ class Scalar(Engine):
                     )
                 with k.unrolled(self.thread_rows) as i, k.unrolled(self.thread_columns) as j:
                     at = i * self.thread_columns + j
-                    k.add_product(sums, at, k.read(a, 4 * i + term), k.read(b, j))
+                    own = (i // 4 * 4 + term) * 4 + i % 4 if self.transposed else 4 * i + term
+                    k.add_product(sums, at, k.read(a, own), k.read(b, j))
 
     def results(self, k: Launch, sums: Memory) -> Iterator[tuple[Expr, Expr, Expr, Memory]]:
         (down, across), (part, row, column) = self._grid, self._seat(k)
         with k.unrolled(self.thread_rows) as i, k.unrolled(self.thread_columns // 4) as j:
             own = sums + (i * self.thread_columns + 4 * j)
-            yield part, row + i * down, column + 4 * across * j, own
+            y = 4 * (row + i // 4 * down) + i % 4 if self.transposed else row + i * down
+            yield part, y, column + 4 * across * j, own
 
 
 def add_scalar_knobs(space: Space) -> None:

@@ -1,64 +1,61 @@
-"""Any operator on CUDA, from its TE definition."""
+"""Any operator on CUDA, from its TE definition.
 
-from typing import Any
+each thread: `run` neighbouring outputs, in each of `rows` rows along `axis`
+    compute what they share once, and load neighbours as vectors
+    for each term of a long sum, `unroll` at a time: add it to all of them
+"""
+
+import math
 
 from tunecli.core.machine import Gpu
 from tunecli.core.space import Config, Space
 from tunecli.ops.base import Op
-from tunecli.templates.generic import (
-    Generic,
-    outline,
-    spatial_loops,
-    split_loop,
-    sum_inside,
-)
-from tunecli.templates.tir import ceil_div, round_up
+from tunecli.templates.base import Program, Template
+from tunecli.templates.cuda.frame import Frame
+from tunecli.templates.cuda.tile_cost import Work, tile_model, work_of
+from tunecli.templates.cuda.tiles import Tile, emit_definition
+from tunecli.templates.generic import defined, placeholders
+
+_MOST_OUTPUTS = 32
 
 
-class CudaGeneric(Generic):
-    """
-    for each block, each of its `threads`, with the outputs' last axis along the threads:
-        for each term of the sum:
-            for each of the thread's `rows` (unrolled): add the term
-        finish and store them
-    """
+def tile_space(work: Work, gpu: Gpu, fuses: tuple[bool, ...] = (True, False)) -> Space:
+    """Without `fuse`, every stage that is read elsewhere than at its own index is stored."""
+    space, shape = Space(), work.shape
+    axes = [d for d in range(-1, -len(shape) - 1, -1) if shape[d] > 1] or [-1]
+    space.knob("run", [n for n in (1, 2, 3, 4, 6, 8, 12, 16) if math.prod(shape) % n == 0])
+    space.knob("axis", axes)
+    space.knob("rows", [1, 2, 3, 4, 8, 16])
+    space.knob("threads", [64, 128, 256], 128)
+    space.knob("unroll", [8, 1, 4, 16] if work.terms > 1 else [8])
+    space.knob("fuse", fuses)
+    space.couple("run", "axis", "rows")
 
+    def tile(c: Config) -> Tile:
+        return Tile.of(shape, c["axis"], c["rows"], c["run"])
+
+    space.require("the code is short", lambda c: c["rows"] * c["run"] <= _MOST_OUTPUTS)
+    space.require("one row needs no axis", lambda c: c["rows"] > 1 or c["axis"] == axes[0])
+    space.require(
+        "the tile fits the output", lambda c: (tile(c).rows, tile(c).run) == (c["rows"], c["run"])
+    )
+    space.model(lambda c: tile_model(work, gpu, tile(c), c["axis"], c["threads"]))
+    return space
+
+
+class CudaGeneric(Template):
     name = "cuda.generic"
     targets = ("cuda",)
+    fallback = True
+
+    def declines(self, op: Op, target: Gpu) -> None:
+        return None
 
     def space(self, op: Op, target: Gpu, tolerance: float) -> Space:
-        height, _, size, terms = outline(op)
-        space = Space()
-        space.split("threads", max(size, 32), most=1024, step=32, default=256)
-        space.split("rows", height, most=8)
-        space.knob("unroll", [4, 1, 2, 8] if terms > 1 else [1])
-        space.require(
-            "a block's sums fit the registers", lambda c: c["threads"] * c["rows"] <= 2048
-        )
+        return tile_space(work_of(op), target)
 
-        def model(c: Config) -> dict[str, float]:
-            workers = round_up(size // height * ceil_div(height, c["rows"]), c["threads"])
-            blocks = workers // c["threads"]
-            waves = ceil_div(blocks, target.multiprocessors)
-            cycles = (terms + 4) * (c["rows"] + 1) * 4  # of one warp; four issue at a time
-            busy_ms = waves * max(c["threads"] / 128, 1) * cycles / 1.5e6
-            return {"estimate_ms": 0.005 + busy_ms + op.moved_bytes() / 8e8, "blocks": blocks}
-
-        space.model(model)
-        return space
-
-    def schedule_nest(self, sch: Any, block: Any, sums: list, target: Gpu, config: Config) -> None:
-        *outer, height, width = spatial_loops(sch, block, 2)
-        down, row = split_loop(sch, height, config["rows"])
-        sch.reorder(down, width, row)
-        for summed in sums:
-            rows, columns = sum_inside(sch, summed, width, config["unroll"])
-            for loop in rows + columns:
-                sch.unroll(loop)
-        blocks, threads = sch.split(sch.fuse(*outer, down, width), [None, config["threads"]])
-        sch.bind(blocks, "blockIdx.x")
-        sch.bind(threads, "threadIdx.x")
-        sch.unroll(row)
-        for summed in sums:
-            if len(sch.get(summed).writes) == 1:
-                sch.decompose_reduction(summed, sch.get_loops(summed)[2])
+    def build(self, op: Op, target: Gpu, config: Config) -> Program:
+        frame, outputs = Frame(target, op.inputs(), op.outputs()), op.outputs()
+        results = {t.name: r for t, r in zip(outputs, defined(op, placeholders(op)), strict=True)}
+        emit_definition(frame, results, outputs[0].shape, config)
+        return frame.program(may_spill=True)

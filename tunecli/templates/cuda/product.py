@@ -14,7 +14,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import ClassVar
 
@@ -34,6 +34,7 @@ from tunecli.templates.tir import Expr, Memory, Variable, ceil_div, round_up
 
 # (kernel, group, output channel, input channel, taps, whether these exist) -> the weight
 Weight = Callable[[Launch, Expr, Expr, Expr, Sequence[Expr], Expr], Expr]
+Fetch = Callable[[Expr, Memory], None]  # starts copying a step's two tiles into a stage
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,7 @@ class Engine(ABC):
     depth: int
     threads: int
     slices: int  # sets of threads that share out each step's depth
+    transposed: bool = field(default=False, kw_only=True)  # in both tiles, the depth is outermost
 
     run: ClassVar[int]  # neighbouring columns that a thread holds
     in_flight: ClassVar[int] = 0  # steps that may still be multiplying when the next begins
@@ -65,6 +67,10 @@ class Engine(ABC):
 
     def input_place(self, k: Launch, row: Expr, depth: Expr) -> Expr:
         return row * self.pitch + depth
+
+    def transposed_place(self, k: Launch, depth: Expr, index: Expr, width: int) -> Expr:
+        """Of a row or a column, in a transposed tile of `width` of them."""
+        return depth * width + index
 
     @abstractmethod
     def weight_index(self, k: Launch, place: Expr) -> tuple[Expr, Expr]:
@@ -164,9 +170,12 @@ class Product:
         return self.split * size * round_up(layer.out_channels, 4) * (self.split > 1)
 
     def emit(self, frame: Frame, weight: Weight, resident: int) -> None:
-        layer = self.layer
-        packed = frame.reserve("weights", layer.x.dtype, self.weights, packed=True)
+        packed = frame.reserve("weights", self.layer.x.dtype, self.weights, packed=True)
         self._pack(frame, packed, weight)
+        self.launch(frame, lambda block: block.fetcher(block.k.memory(packed)), resident)
+
+    def launch(self, frame: Frame, fetcher: Callable[["Block"], Fetch], resident: int) -> None:
+        layer = self.layer
         written = into_parts(frame, layer, self.split) if self.split > 1 else layer
         with frame.launch(
             "product",
@@ -175,7 +184,8 @@ class Product:
             shared_bytes=self.shared_bytes,
             resident=resident,
         ) as k:
-            _Block(self, k, written).emit(k.memory(packed))
+            block = Block(self, k, written)
+            block.emit(fetcher(block))
         if self.split > 1:
             emit_total(frame, layer, written.y, self.split)
 
@@ -221,7 +231,7 @@ def plain_weight(layer: Layer) -> Weight:
     return read
 
 
-class _Block:
+class Block:
     """The code of one block of a product. It writes the output of `written`."""
 
     def __init__(self, product: Product, k: Launch, written: Layer) -> None:
@@ -238,14 +248,12 @@ class _Block:
         self.row_extents = [p.layer.batch, *(axis.rows for axis in self.walks)]
         self.borders = Borders(self.walks)
 
-    def emit(self, weights: Memory) -> None:
+    def emit(self, fetch_tiles: Fetch) -> None:
         p, k, e = self.product, self.k, self.product.engine
         steps = k.div(self.depth + e.depth - 1, e.depth) - self.first_step
         steps = p.steps if isinstance(self.depth, int) and p.all_steps % p.split == 0 else steps
         steps = k.let(k.min(steps, p.steps), "steps")
         tiles, stage_size = k.shared(p.layer.x.dtype), p.input_tile + p.weight_tile
-        offsets, words = self._locate_rows()
-
         filling, reading = k.variable(0, "filling"), k.variable(0, "reading")
 
         def next_stage(cursor: Variable) -> Memory:
@@ -256,13 +264,7 @@ class _Block:
         def fetch(step: Expr) -> None:
             stage = next_stage(filling)
             with k.when(step < steps):
-                step = k.let(self.first_step + step, "step")
-                self._fetch_inputs(step, stage, offsets, words)
-                source = weights + k.let((self.first_tile + step) * p.weight_tile)
-                vector = widest(weights.dtype)
-                with k.shared_out(p.weight_tile // vector) as (_, item):
-                    to = stage + (p.input_tile + item * vector)
-                    k.invoke("copy_async<16, false>", to, source + item * vector, True)
+                fetch_tiles(k.let(self.first_step + step, "step"), stage)
             k.invoke("commit_copies")
 
         sums = e.start(k)
@@ -286,6 +288,20 @@ class _Block:
             for _, row, column, values in e.results(k, sums):
                 with self._output(row) as at:
                     finish(k, self.written, at, self.group, self.first_column + column, values, 4)
+
+    def fetcher(self, weights: Memory) -> Fetch:
+        """Of the layer's input, and of its packed weights."""
+        p, k, vector = self.product, self.k, widest(weights.dtype)
+        offsets, words = self._locate_rows()
+
+        def fetch(step: Expr, stage: Memory) -> None:
+            self._fetch_inputs(step, stage, offsets, words)
+            source = weights + k.let((self.first_tile + step) * p.weight_tile)
+            with k.shared_out(p.weight_tile // vector) as (_, item):
+                to = stage + (p.input_tile + item * vector)
+                k.invoke("copy_async<16, false>", to, source + item * vector, True)
+
+        return fetch
 
     def _own_rows(self) -> Iterator[tuple[Expr, Expr]]:
         """Emits a loop over the rows of the input tile that this thread loads."""
@@ -349,7 +365,7 @@ class _Block:
         p, k, y = self.product, self.k, self.written.y
         flat = k.let(self.first_row + row, "row")
         inside = [p.shape.rows % p.engine.rows == 0 or flat < p.shape.rows]
-        if p.shape.phases == len(p.shape.shifts) == 1:
+        if p.shape.phases == 1 and self.row_extents[1:] == list(p.layer.out_size):
             at = position(k, y, flat, p.layer.batch, p.layer.out_size)
         else:
             n, *index = k.unravel(flat, self.row_extents)

@@ -7,6 +7,11 @@ typedef unsigned int uint;
 typedef unsigned short ushort;
 typedef unsigned char uchar;
 typedef long int64_t;
+typedef unsigned long uint64_t;
+#define CUDART_INF_F __int_as_float(0x7f800000)
+#define CUDART_NAN_F __int_as_float(0x7fffffff)
+#define CUDART_INF ((double)CUDART_INF_F)
+#define CUDART_NAN ((double)CUDART_NAN_F)
 #define PRIMITIVE static __device__ __forceinline__
 
 PRIMITIVE uint shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -16,6 +21,7 @@ template <int bytes> PRIMITIVE void copy(void* to, const void* from) {
   if constexpr (bytes == 8) *(float2*)to = *(const float2*)from;
   if constexpr (bytes == 4) *(float*)to = *(const float*)from;
   if constexpr (bytes == 2) *(ushort*)to = *(const ushort*)from;
+  if constexpr (bytes == 1) *(uchar*)to = *(const uchar*)from;
 }
 
 // From global memory, or zeros. Written as an `if`, each load would get a branch and a wait.
@@ -33,7 +39,9 @@ template <int bytes> PRIMITIVE void load_if(void* to, const void* from, int insi
     asm volatile(IF_INSIDE("%2", ".f32 %0, [%1]") : "+f"(v.x) : "l"(from), "r"(inside));
   if constexpr (bytes == 2)
     asm volatile(IF_INSIDE("%2", ".b16 %0, [%1]") : "+h"(narrow) : "l"(from), "r"(inside));
-  if constexpr (bytes == 2) copy<2>(to, &narrow); else copy<bytes>(to, &v);
+  if constexpr (bytes == 1)
+    asm volatile(IF_INSIDE("%2", ".u8 %0, [%1]") : "+h"(narrow) : "l"(from), "r"(inside));
+  if constexpr (bytes <= 2) copy<bytes>(to, &narrow); else copy<bytes>(to, &v);
 }
 
 // From global to shared memory, in the background. Where `inside` is false it writes zeros.
@@ -55,17 +63,20 @@ template <int pending> PRIMITIVE void await_copies() {
 PRIMITIVE void await_previous() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
 // Four 8x8 matrices of 16-bit values. Each lane names one of their 32 rows.
-PRIMITIVE void load_matrices(uint* to, const void* row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)));
+#define LOAD_MATRICES(how) \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(shared_address(row)))
+template <bool transposed> PRIMITIVE void load_matrices(uint* to, const void* row) {
+  if constexpr (transposed) LOAD_MATRICES(".trans"); else LOAD_MATRICES("");
 }
 
 // A value that the whole warp shares. Knowing that, the compiler computes it once for all lanes.
 PRIMITIVE int uniform(int value) { return __shfl_sync(~0u, value, 0); }
 
-// Describes rows of 128 bytes, swizzled in groups of eight, to wgmma.
+// Describes rows of 128 bytes, swizzled in groups of eight, to wgmma. In a transposed tile, the
+// next 64 values of a row lie 64 rows further on.
 PRIMITIVE unsigned long long descriptor(const void* tile, int values_on) {
-  return (shared_address(tile) >> 4) + values_on / 8 | 64ull << 32 | 1ull << 62;
+  return (shared_address(tile) >> 4) + values_on / 8 | 512ull << 16 | 64ull << 32 | 1ull << 62;
 }
 PRIMITIVE void publish_shared() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 PRIMITIVE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -93,7 +104,7 @@ PRIMITIVE void mma_{dtype}(float* d, const uint* a, const uint* b) {{
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
 }}
-template <int columns>
+template <int columns, bool transposed>
 __device__ void wgmma_{dtype}(float* d, const void* a, int a_on, const void* b, int b_on);
 """
     for dtype, widen in [
@@ -103,16 +114,17 @@ __device__ void wgmma_{dtype}(float* d, const void* a, int a_on, const void* b, 
 )
 
 
-def wgmma(dtype: str, columns: int) -> str:
+def wgmma(dtype: str, columns: int, transposed: bool) -> str:
     """The product of 64 rows by `columns`, 16 deep. Its operand list has a length of its own."""
     count, kind = columns // 2, _PTX_TYPES[dtype]
     sums = ", ".join(f"%{i}" for i in range(count))
     operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
     return f"""
 template <> __device__ __forceinline__
-void wgmma_{dtype}<{columns}>(float* d, const void* a, int a_on, const void* b, int b_on) {{
+void wgmma_{dtype}<{columns}, {transposed:d}>(
+    float* d, const void* a, int a_on, const void* b, int b_on) {{
   asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} "
-               "{{{sums}}}, %{count}, %{count + 1}, 1, 1, 1, 0, 0;"
+               "{{{sums}}}, %{count}, %{count + 1}, 1, 1, 1, {transposed:d}, {transposed:d};"
                : {operands}
                : "l"(descriptor(a, a_on)), "l"(descriptor(b, b_on)));
 }}

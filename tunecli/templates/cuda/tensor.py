@@ -38,6 +38,9 @@ class TensorCores(Engine):
     def input_place(self, k: Launch, row: Expr, depth: Expr) -> Expr:
         return row * DEPTH + (k.index(depth) ^ (k.index(row) & 7) * 8)
 
+    def transposed_place(self, k: Launch, depth: Expr, index: Expr, width: int = 0) -> Expr:
+        return self.input_place(k, k.div(index, 64) * DEPTH + depth, k.mod(index, 64))
+
     def weight_index(self, k: Launch, place: Expr) -> tuple[Expr, Expr]:
         column = k.div(place, DEPTH)
         return k.mod(place, DEPTH) ^ (column & 7) * 8, column
@@ -75,17 +78,24 @@ class WarpProducts(TensorCores):
         self, k: Launch, sums: Memory, inputs: Memory, weights: Memory, shifts: range
     ) -> None:
         high, middle, low = k.unravel(k.mod(k.thread, 32), [2, 2, 8])
+
+        def load(to: Memory, tile: Memory, index: Expr, depth: Expr) -> None:
+            """The lane's matrix starts at that row or column, and depth."""
+            if self.transposed:
+                place = self.transposed_place(k, depth + low, index)
+            else:
+                place = self.input_place(k, index + low, depth)
+            k.invoke(f"load_matrices<{self.transposed:d}>", to, tile + place)
+
         with k.unrolled(len(shifts)) as t, k.unrolled(DEPTH // 16) as part:
             a = k.array("uint32", 4 * self.down, name="a")
             b = k.array("uint32", 2 * self.across, name="b")
             with k.unrolled(self.down) as i:
-                row = self.corner(k, i)[0] + t * shifts.step + 8 * middle + low
-                place = self.input_place(k, row, 16 * part + 8 * high)
-                k.invoke("load_matrices", a + 4 * i, inputs + place)
+                row = self.corner(k, i)[0] + t * shifts.step + 8 * middle
+                load(a + 4 * i, inputs, row, 16 * part + 8 * high)
             with k.unrolled(self.across // 2) as j:
-                column = self.corner(k, 0)[1] + 16 * j + 8 * high + low
-                place = self.input_place(k, column, 16 * part + 8 * middle)
-                k.invoke("load_matrices", b + 4 * j, weights + (t * self.columns * DEPTH + place))
+                column = self.corner(k, 0)[1] + 16 * j + 8 * high
+                load(b + 4 * j, weights + t * self.columns * DEPTH, column, 16 * part + 8 * middle)
             with k.unrolled(self.down) as i, k.unrolled(self.across) as j:
                 own = sums + 4 * (i * self.across + j)
                 k.invoke(f"mma_{self.dtype}", own, a + 4 * i, b + 2 * j)
@@ -105,7 +115,7 @@ class GroupProducts(TensorCores):
         return self.rows * self.columns * DEPTH / WGMMA_PER_CYCLE, loaded / 128
 
     def start(self, k: Launch) -> Memory:
-        k.frame.prelude[ptx.wgmma(self.dtype, self.columns)] = None
+        k.frame.prelude[ptx.wgmma(self.dtype, self.columns, self.transposed)] = None
         sums = super().start(k)
         self._pin(k, sums)
         return sums
@@ -122,14 +132,16 @@ class GroupProducts(TensorCores):
         self, k: Launch, sums: Memory, inputs: Memory, weights: Memory, shifts: range
     ) -> None:
         inputs += k.let(k.pure("int32", "uniform", k.div(k.thread, 128)) * 64 * DEPTH, "inputs")
+        product = f"wgmma_{self.dtype}<{self.columns}, {self.transposed:d}>"
+        deeper = 16 * (64 if self.transposed else 1)
         k.invoke("begin_products")
         with k.unrolled(len(shifts)) as t, k.unrolled(DEPTH // 16) as part:
             with k.unrolled(self.down) as i:
                 # The swizzle goes by address, so a tile may begin at any row.
-                a_on = (i * (self.rows // self.down) + t * shifts.step) * DEPTH + 16 * part
-                b_on = t * self.columns * DEPTH + 16 * part
+                a_on = (i * (self.rows // self.down) + t * shifts.step) * DEPTH + deeper * part
+                b_on = t * self.columns * DEPTH + deeper * part
                 own = sums + 4 * self.across * i
-                k.invoke(f"wgmma_{self.dtype}<{self.columns}>", own, inputs, a_on, weights, b_on)
+                k.invoke(product, own, inputs, a_on, weights, b_on)
         k.invoke("commit_products")
 
     def drain(self, k: Launch, sums: Memory) -> None:
