@@ -15,7 +15,7 @@ from tunecli.core.records import Candidate, Outcome
 from tunecli.core.settings import Settings
 from tunecli.measure import trial
 from tunecli.measure.backend import backend_for
-from tunecli.measure.pool import LocalPool
+from tunecli.measure.pool import LocalPool, OutOfTime
 from tunecli.measure.trial import Job
 from tunecli.measure.worker import Worker, WorkerLost
 from tunecli.ops.plugins import load_plugins
@@ -101,6 +101,8 @@ class CudaPool(LocalPool):
         fresh = (c for c in candidates if c not in known)
         compiles = {self._compiles.submit(self._on_builder, _build_image, job, c): c for c in fresh}
         try:
+            with contextlib.suppress(OutOfTime):  # the reference is computed meanwhile
+                self._attempt(self._workers[0], bool, job, deadline=deadline)
             yield from ((candidate, image[0]) for candidate, image in known.items())
             with contextlib.suppress(TimeoutError):
                 for done in as_completed(compiles, deadline and deadline - time.monotonic()):
