@@ -1,5 +1,6 @@
-"""Forms of a convolution in which cuDNN may be faster than through the plain call."""
+"""PyTorch on a GPU: forms in which cuDNN may beat the plain call, and torchvision's kernels."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,7 +10,9 @@ import torch
 from tunecli.ops.base import Op
 from tunecli.ops.chain import Chain
 from tunecli.ops.conv import AnyConv
+from tunecli.ops.deformable import DeformableConv
 from tunecli.ops.layer import Layer
+from tunecli.ops.roi import Regions, RoiAlign
 from tunecli.peers import torch_graph as graph
 from tunecli.peers.base import Unsupported
 from tunecli.peers.torch_graph import Call, Step, Tensors
@@ -70,7 +73,28 @@ class Form:
         return step
 
 
-FORMS = {
+def _torchvision(op: Op, t: Tensors) -> Call:
+    """Its kernels are channels first, and convert any other tensor."""
+    if not isinstance(op, Regions | DeformableConv) or not t["input"].is_cuda:
+        raise Unsupported
+    from torchvision import ops
+
+    x = graph.image(t["input"], op.layout)
+    if isinstance(op, Regions):
+        extra = (op.sampling_ratio, op.aligned) if isinstance(op, RoiAlign) else ()
+        pool = partial(getattr(ops, op.op), x, t["rois"], op.size, op.spatial_scale, *extra)
+        return graph.in_layout(pool, op.layout)
+    even, rest = graph.padding(op)
+    if any(rest):
+        raise Unsupported("torchvision pads both sides alike")
+    offset, mask = (graph.image(t[n], op.layout) if n in t else None for n in ("offset", "mask"))
+    weights = graph.weight_of(op, t["weight"]).contiguous(), t.get("bias")
+    convolve = partial(ops.deform_conv2d, x, offset, *weights, op.stride, even, op.dilation, mask)
+    return graph.in_layout(convolve, op.layout)
+
+
+FORMS: dict[str, Callable[[Op, Tensors], Call]] = {
+    "torchvision": _torchvision,
     "channels first": Form(False, False),
     "channels last": Form(True, False),
     "channels first, fused": Form(False, True),
