@@ -104,7 +104,8 @@ def call() -> None:
     import torch
 
     keys = {"op": "conv1d", "layout": "NWC", "input": [1, 1, 16], "out_channels": 16, "kernel": 1}
-    spec = write_spec("tiny.yaml", {"name": "conv", **keys}, {"name": "round", "op": "round", "input": [16]})  # fmt: skip
+    rounding = {"name": "round", "op": "round", "input": [16]}
+    spec = write_spec("tiny.yaml", {"name": "conv", **keys}, rounding)
     timed(f"export {spec} --out kernels")
     x, kernels = np.ones((1, 1, 16), "float32"), tunecli.load("kernels")
     conv = kernels["conv"].bind(weight=np.ones((1, 16, 16), "float32"))
@@ -136,7 +137,8 @@ def logs() -> None:
 def volume() -> None:
     for depth in 16, 160:
         keys = {"op": "conv3d", "layout": "NDHWC", "input": [1, 224, 224, depth, 32]}
-        spec = write_spec(f"224x224x{depth}.yaml", keys | {"out_channels": 32, "kernel": 3, "padding": 1})  # fmt: skip
+        keys |= {"out_channels": 32, "kernel": 3, "padding": 1}
+        spec = write_spec(f"224x224x{depth}.yaml", keys)
         Path("new.jsonl").unlink(missing_ok=True)
         timed(f"tune {spec} --trials 12 --log new.jsonl")
         lines = map(json.loads, Path("new.jsonl").read_text().splitlines())

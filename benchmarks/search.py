@@ -94,10 +94,14 @@ def recording_of(plan: Plan, pool: Measurer) -> dict[str, list[dict]]:
         measure(batch)
     recording = {name: [] for name in spaces}
     for c, time_ms in times.items():
-        derived = {k: float(f"{v:.4g}") for k, v in spaces[c.template].derived(c.config).items()}
+        derived = rounded(spaces[c.template].derived(c.config))
         entry = {"config": c.config, "derived": derived, "ms": time_ms, "drawn": c in drawn}
         recording[c.template].append(entry)
     return recording
+
+
+def rounded(derived: dict[str, float]) -> dict[str, float]:
+    return {k: int(v) if v == int(v) else float(f"{v:.4g}") for k, v in derived.items()}
 
 
 class Never(set):

@@ -72,6 +72,7 @@ def guided(spaces, seed, search=GuidedSearch, model=CostModel):
 SEARCHES = {
     "xgb": (guided, True, 40),
     "xgb without the estimate": (guided, False, 40),
+    "xgb without the estimate or XGBoost": (partial(guided, model=_Unlearning), False, 40),
     "xgb without XGBoost": (partial(guided, model=_Unlearning), True, 40),
     "xgb without the descent": (partial(guided, search=_WithoutDescent), True, 40),
     "random": (RandomSearch, True, 160),

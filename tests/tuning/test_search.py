@@ -1,22 +1,24 @@
-"""Spaces and strategies, against made-up times that no estimate knows."""
+"""Spaces and strategies, against made-up times that no estimate knows, and a recorded space."""
 
+import gzip
+import json
 import math
 import random
 import statistics
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 from random_ops import make_op, spaces_for
+from recordings import SEARCHES, guided, replay, spaces_of
 
+from tunecli.core.records import Candidate
 from tunecli.core.space import Space
 from tunecli.search.budget import next_workload
-from tunecli.search.guided import GuidedSearch
 from tunecli.search.model import CostModel
 from tunecli.search.strategies import GridSearch, RandomSearch
 
-
-def guided(spaces, seed, model=None):
-    return GuidedSearch(spaces, seed, model or CostModel(), {})
+RECORDING = "stem.resnet.json.gz"
 
 
 def run(strategy, time_of, trials):
@@ -77,12 +79,13 @@ def test_the_model_learns_a_space_that_has_no_estimate():
 
 def test_what_one_workload_taught_guides_the_first_batch_of_the_next():
     spaces, model = {"toy": toy_space()}, CostModel()
-    run(guided(spaces, 0, model), toy_time, 48)
+    run(guided(spaces, 0, model=lambda: model), toy_time, 48)
 
     def first_batch(strategy):
         return statistics.median(toy_time(candidate) or 5 for candidate in strategy.propose(6))
 
-    assert first_batch(guided(spaces, 1, model)) < 0.8 * first_batch(guided(spaces, 1))
+    unaided = first_batch(guided(spaces, 1))
+    assert first_batch(guided(spaces, 1, model=lambda: model)) < 0.8 * unaided
 
 
 def test_guided_search_beats_random_where_the_estimate_is_partly_wrong():
@@ -94,6 +97,28 @@ def test_guided_search_beats_random_where_the_estimate_is_partly_wrong():
         return spaces[candidate.template].estimate_ms(candidate.config) * math.exp(surprise)
 
     assert run(guided(spaces, 0), time_of, 40) < run(RandomSearch(spaces, 0), time_of, 160)
+
+
+def test_on_a_recorded_space_40_guided_trials_beat_160_random_ones_and_each_part_helps():
+    """Recorded by `benchmarks/search.py record --only stem.resnet`, on 2 cores of a Zen 5."""
+    recording = json.loads(gzip.decompress(Path(__file__).with_name(RECORDING).read_bytes()))
+    found = {}
+    for name, (make, analytic, trials) in SEARCHES.items():
+        spaces = spaces_of(recording, analytic)
+        found[name] = statistics.mean(replay(spaces, make, trials, seed)[-1] for seed in range(8))
+    assert found["xgb"] < min(found["random"], found["xgb without the estimate"])
+    assert found["xgb without the estimate"] < found["xgb without the estimate or XGBoost"]
+
+
+def test_of_a_very_long_log_only_the_fastest_trials_are_studied_and_none_is_repeated():
+    space = Space()
+    space.knob("a", range(60))
+    space.knob("b", range(60))
+    times = {Candidate("t", c): 1.0 + c["a"] for c in space.grid() if c["a"] or c["b"] > 5}
+    strategy = guided({"t": space}, 0)
+    strategy.recall(times)
+    assert len(strategy._studied) == 1000
+    assert {candidate.config["a"] for candidate in strategy.propose(6)} == {0}
 
 
 @dataclass(eq=False)

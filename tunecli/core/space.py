@@ -63,7 +63,8 @@ class Space:
         """Quantities derived from a config, for the cost model. `estimate_ms` ranks configs.
 
         One named after a knob is that knob's value in effect, as when it is capped by a size.
-        Configs that differ in nothing else are not tried twice.
+        Configs that differ in nothing else are not tried twice. `variant` may number the
+        combinations of knobs that are different algorithms, so that the search samples each.
         """
         self._models.append(derive)
 

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 from collections import Counter
 from collections.abc import Hashable, Mapping
 from functools import cached_property
@@ -17,6 +18,8 @@ _LEADERS = 3  # whose neighbours are considered
 _DESCENTS = 6  # from random starts, in each promising template
 _SHORTLIST = 400
 _DOUBT = 0.10  # how far off a prediction may be, per knob value that was never tried
+_DOUBT_PER_MISS = 0.3  # or more, where the estimate has been far off
+_VARIANT_TRAITS = 3  # an untried variant is as doubtful as so many untried values
 
 
 class GuidedSearch(Strategy):
@@ -36,6 +39,7 @@ class GuidedSearch(Strategy):
         self._around: dict[Candidate, list[Candidate]] = {}
         self._predicted: dict[Candidate, float] = {}
         self._studied: list[Candidate] = []
+        self._misses: list[float] = []  # the logarithms of the times over the estimates
         self._tried: Counter[Hashable] = Counter()
         self._noise = np.random.default_rng(seed)
 
@@ -43,8 +47,10 @@ class GuidedSearch(Strategy):
         """Its features and estimate. A template with no estimate starts level with the best."""
         if candidate not in self._described:
             derived = self.spaces[candidate.template].derived(candidate.config)
-            row = features(candidate, derived, self._workload)
-            self._described[candidate] = row, derived.get("estimate_ms") or self._lowest_ms
+            estimate_ms = derived.get("estimate_ms") or self._lowest_ms
+            # With `behind`, the model can learn how far to trust the estimate.
+            context = {**self._workload, "behind": estimate_ms / self._lowest_ms}
+            self._described[candidate] = features(candidate, derived, context), estimate_ms
         return self._described[candidate]
 
     @cached_property
@@ -56,7 +62,9 @@ class GuidedSearch(Strategy):
         super().observe(candidate, time_ms)
         self._model.add(self._key, *self._describe(candidate), time_ms)
         self._studied.append(candidate)
-        self._tried.update(_traits(candidate))
+        if time_ms:
+            self._misses.append(math.log(time_ms / self._describe(candidate)[1]))
+        self._tried.update(self._traits(candidate))
 
     def predict_ms(self, candidate: Candidate) -> float | None:
         return self._predicted.get(candidate)
@@ -101,6 +109,11 @@ class GuidedSearch(Strategy):
     def _effect(self, candidate: Candidate) -> Hashable:
         return tuple(self._describe(candidate)[0].items())
 
+    def _traits(self, candidate: Candidate) -> list[Hashable]:
+        name, variant = candidate.template, self._describe(candidate)[0].get("variant")
+        traits: list[Hashable] = [name, *((name, *item) for item in candidate.config.items())]
+        return traits + [(name, variant, n) for n in range(_VARIANT_TRAITS) if variant]
+
     def _predict(self, pool: list[Candidate]) -> np.ndarray:
         rows, estimates = zip(*map(self._describe, pool), strict=True)
         return self._model.predict_ms(self._key, rows, estimates)
@@ -111,22 +124,18 @@ class GuidedSearch(Strategy):
             return []
         predicted = self._predict(pool)
         numbers: dict[Hashable, int] = {}
-        traits = [[numbers.setdefault(t, len(numbers)) for t in _traits(c)] for c in pool]
+        traits = [[numbers.setdefault(t, len(numbers)) for t in self._traits(c)] for c in pool]
         has = np.zeros((len(pool), len(numbers)))
         for row, columns in zip(has, traits, strict=True):
             row[columns] = 1
         tried = np.array([self._tried[trait] for trait in numbers], float)
         score, picks = np.log(predicted), []
+        doubt = max(_DOUBT, _DOUBT_PER_MISS * float(np.std(self._misses or [0])))
         for _ in range(min(count, len(pool))):
-            bonus = self._noise.normal(0, _DOUBT / np.sqrt(1 + 3 * tried))
+            bonus = self._noise.normal(0, doubt / np.sqrt(1 + 3 * tried))
             best = int(np.argmin(score + has @ bonus))
             picks.append(pool[best])
             self._predicted[pool[best]] = float(predicted[best])
             score[best] = np.inf
             tried += has[best]
         return picks
-
-
-def _traits(candidate: Candidate) -> list[Hashable]:
-    name = candidate.template
-    return [name, *((name, knob, value) for knob, value in candidate.config.items())]

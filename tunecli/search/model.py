@@ -15,9 +15,9 @@ _FAILED = 1.0  # a failed candidate counts as e times slower than expected
 _MOST_ROWS = 1500
 _PARAMETERS = {
     "eta": 0.2,
-    "max_depth": 4,
+    "max_depth": 3,
     "min_child_weight": 0.5,
-    "lambda": 2.0,
+    "lambda": 1.0,
     "subsample": 0.9,
     "colsample_bynode": 0.4,
     "base_score": 0.0,

@@ -1,7 +1,7 @@
 """Winograd on x86: where it applies, its knobs, and a config's estimated cost."""
 
 import math
-from functools import partial
+from functools import partial, reduce
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
@@ -190,6 +190,7 @@ def model(plan: WinogradPlan) -> dict[str, float]:
         "unroll": plan.unroll,
         "sums": sums,
         "points": plan.points,
+        "variant": reduce(lambda n, axis: 41 * n + axis.points, plan.axes, plan.span),
         "weight_reuse": tiles / blocks,
         "block_in_l1": chunk / cpu.l1_bytes,
         "block_in_l2": block / cpu.l2_bytes,
