@@ -117,6 +117,9 @@ class Plan:
                 history.foreign[why] += 1
             else:
                 history.records.append(record)
+        if not any(record.outcome.status == "ok" for record in history.records):
+            # Memory may be free by now, and there is nothing else to run.
+            history.records[:] = (r for r in history.records if r.outcome.status != "out_of_memory")
         return history
 
     def _why_not_final(self, outcome: Outcome, same_tolerance: bool) -> str | None:

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from importlib import import_module
 
 import pytest
 from hypothesis import given, settings
@@ -151,3 +152,20 @@ def test_a_winner_under_another_tolerance_beats_nobody():
 def test_a_misspelt_template_in_a_workload_is_refused():
     with pytest.raises(InputError, match=r"did you mean 'x86\.winograd'"):
         Plan(workload_from(KEYS | {"templates": ["direct", "winogard"]}), cpu(), Settings())
+
+
+def test_running_out_of_memory_is_final_only_beside_a_kernel_that_ran():
+    starved = record(outcome=Outcome("out_of_memory"))
+    assert plan_with([starved]).history.records == []
+    assert plan_with([starved, record(1)]).history.records == [starved, record(1)]
+
+
+def test_an_edited_operator_outdates_its_records(tmp_path, monkeypatch):
+    def source_with(comment):
+        path = tmp_path / f"edited_{comment}.py"
+        path.write_text(f"from tunecli.ops.conv import Conv\nclass Own(Conv): pass  # {comment}")
+        monkeypatch.syspath_prepend(tmp_path)
+        module = import_module(path.stem)
+        return Plan(replace(WORKLOAD, op=module.Own(**KEYS)), cpu(), Settings()).sources
+
+    assert source_with("before")["x86.generic"] != source_with("after")["x86.generic"]
