@@ -196,3 +196,9 @@ def test_soak_between_guard_pages(seed):
         out = fenced_copy(out, at_end)
         bound_kernel(op, template, config, inputs, FencedKernel, target, 1 + 2 * at_end)(out=out)
         assert case.error([out]) <= op.default_tolerance(), (op, template, config)
+
+
+def test_the_default_is_accurate_where_padding_is_much_of_the_image():
+    keys = {"layout": "NDHWC", "input": [1, 9, 9, 9, 96], "out_channels": 96, "padding": 1}
+    op = make_op(op="conv3d", kernel=3, **keys)
+    assert_right(op, "x86.winograd", spaces_for(op)["x86.winograd"].default)

@@ -20,6 +20,7 @@ class Space:
         self._start: Config = {}
         self._other_starts: list[Config] = []
         self._constraints: list[tuple[str, Callable[[Config], bool]]] = []
+        self._preferences: list[Callable[[Config], bool]] = []
         self._couples: list[tuple[str, ...]] = []
         self._models: list[Model] = []
         self._parts: dict[str, Space] = {}
@@ -49,6 +50,10 @@ class Space:
     def require(self, reason: str, holds: Callable[[Config], bool]) -> None:
         """A config for which `holds` is false is never built. `reason` says what must hold."""
         self._constraints.append((reason, holds))
+
+    def prefer(self, holds: Callable[[Config], bool]) -> None:
+        """The default meets this too, if it can. Other configs are left to their trials."""
+        self._preferences.append(holds)
 
     def couple(self, *names: str) -> None:
         """These knobs trade against each other, so the default is sought over them together."""
@@ -83,6 +88,7 @@ class Space:
 
         violated = remembered(part.violated)
         self.require(f"{prefix}* is valid", lambda config: not violated(config))
+        self._preferences += map(remembered, part._preferences)
         self.model(remembered(part.derived))
 
     @property
@@ -160,7 +166,10 @@ class Space:
         @cache
         def cost(*values: Any) -> float:
             config = dict(zip(names, values))  # noqa: B905
-            return math.inf if self.violated(config) else self.estimate_ms(config) or math.inf
+            if self.violated(config):
+                return math.inf
+            unmet = sum(not holds(config) for holds in self._preferences)
+            return (self.estimate_ms(config) or math.inf) * (1 + unmet)
 
         def improved(point: tuple[Any, ...]) -> tuple[Any, ...]:
             for move in self._moves:

@@ -4,6 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any, ClassVar
 
 from tunecli.core.machine import Cpu
@@ -16,6 +17,7 @@ from tunecli.templates.x86 import costs, staging
 from tunecli.templates.x86.epilogue import pack_bias, reserve_bias
 from tunecli.templates.x86.frame import Frame, Function
 from tunecli.templates.x86.staging import Image
+from tunecli.templates.x86.taps import taps_per_output
 from tunecli.templates.x86.vector import lanes_of
 
 
@@ -34,6 +36,12 @@ def image_bytes(layer: Layer) -> int:
     pixels = layer.batch * layer.groups * math.prod(layer.in_size)
     read = pixels * layer.in_channels * ITEM_BYTES[layer.x.dtype]
     return read + written * (2 if layer.residual else 1)
+
+
+def _rounding_doubt(layer: Layer) -> float:
+    """How far an error may exceed its estimate: padding thins the signal more than the rounding."""
+    padded = (w for w in layer.windows if not w.transposed)
+    return math.prod(w.kernel / max(1, taps_per_output(w)) for w in padded) ** 0.3
 
 
 class Algorithm(ABC):
@@ -62,8 +70,19 @@ class Algorithm(ABC):
     def space(cls, layer: Layer, cpu: Cpu, tolerance: float) -> Space:
         space = Space()
         cls.add_knobs(space, layer, cpu, tolerance)
-        space.model(lambda config: cls(layer, cpu, config).model())
+        planned = lru_cache(1)(lambda *knobs: cls(layer, cpu, dict(knobs)))
+        space.require(
+            "it fits in memory, and rounds within the tolerance",
+            lambda config: planned(*config.items()).sound(tolerance),
+        )
+        safe = tolerance / _rounding_doubt(layer)
+        space.prefer(lambda config: planned(*config.items()).sound(safe))
+        space.model(lambda config: planned(*config.items()).model())
         return space
+
+    def sound(self, tolerance: float) -> bool:
+        """Whether the config is worth building, by what only its plan can tell."""
+        return True
 
     @abstractmethod
     def model(self) -> dict[str, float]:

@@ -35,7 +35,7 @@ class Winograd(WinogradPlan):
 
     @classmethod
     def add_knobs(cls, space: Space, layer: Layer, cpu: Cpu, tolerance: float) -> None:
-        winograd_space.add_knobs(cls, space, layer, cpu, tolerance)
+        winograd_space.add_knobs(space, layer, cpu, cls.paired)
 
     def model(self) -> dict[str, float]:
         return winograd_space.model(self)

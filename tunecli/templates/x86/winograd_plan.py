@@ -111,9 +111,14 @@ class WinogradPlan(Algorithm):
         """The most vectors that a tile holds between two passes of a transform."""
         return math.prod(max(*a.a.shape, *a.b.shape, *a.g.shape) for a in self.axes)
 
+    @cached_property
     def fits(self) -> bool:
         return (
             self.room <= _MOST_TILE_POINTS
             and self.weight_bytes <= max(_MOST_PACKED_BYTES, 8 * self.layer.weights)
             and self.block_bytes <= _MOST_BLOCK_BYTES
         )
+
+    def sound(self, tolerance: float) -> bool:
+        exact_enough = (self.points == 1 and not self.paired) or self.error <= tolerance
+        return self.vectors <= self.columns and exact_enough and self.fits

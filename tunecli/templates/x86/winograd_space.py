@@ -33,7 +33,7 @@ def declines(planned: type[WinogradPlan], layer: Layer, cpu: Cpu) -> str | None:
         return "the groups are too narrow"
     plainest: Config = {f"{knob}_{c}": 1 for c in letters(layer) for knob in ("tile", "piece")}
     plainest |= {"rows": 14, "vectors": 1, "depth": 64, "unroll": 1, "late": False, "nest": 0}
-    fits = planned(layer, cpu, plainest | {"parallel": "tiles", "block": 1}).fits()
+    fits = planned(layer, cpu, plainest | {"parallel": "tiles", "block": 1}).fits
     return None if fits else "its weights or one tile would take too much memory"
 
 
@@ -68,13 +68,11 @@ def _add_tiles(space: Space, layer: Layer) -> dict[str, list[int]]:
     return {c: next(iter(own.values())) for c, own in tiles.items()}
 
 
-def add_knobs(
-    planned: type[WinogradPlan], space: Space, layer: Layer, cpu: Cpu, tolerance: float
-) -> None:
+def add_knobs(space: Space, layer: Layer, cpu: Cpu, paired: bool) -> None:
     tiles = _add_tiles(space, layer)
     fans = math.prod(w.stride for w in layer.windows if w.transposed)
     columns = fans * ceil_div(layer.out_channels, lanes_of(cpu, "float32"))
-    most_rows, paired = min(16, layer.batch * math.prod(layer.out_size)), planned.paired
+    most_rows = min(16, layer.batch * math.prod(layer.out_size))
     add_register_tile(space, cpu, most_rows, columns, *(4, 2) * paired)
     space.knob("block", [1, 2, 3, 4, 6, 8, 12, 16, 24, 48])
     space.knob("parallel", ["tiles", "channels", "stages"][: 3 - paired if cpu.threads > 1 else 1])
@@ -94,12 +92,6 @@ def add_knobs(
         lambda c: not c["late"] or late_is_possible(c),
     )
 
-    def sound(config: Config) -> bool:
-        plan = planned(layer, cpu, config)
-        exact_enough = (plan.points == 1 and not paired) or plan.error <= tolerance
-        return plan.vectors <= plan.columns and exact_enough and plan.fits()
-
-    space.require("it fits in memory, and rounds within the tolerance", sound)
     # Untransformed, it is always exact enough.
     space.also_start(**{f"piece_{c}": space.knobs[f"piece_{c}"][-1] for c in tiles})
     # Larger tiles need a shorter sum to stay within the tolerance, and few tiles need `late`.
