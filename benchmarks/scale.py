@@ -5,10 +5,11 @@
 The inputs are made up, and kept in --out for the next time.
 """
 
+import contextlib
 import json
 import os
 import random
-import subprocess
+import select
 import sys
 import time
 import timeit
@@ -18,6 +19,7 @@ from pathlib import Path
 
 import click
 import numpy as np
+import psutil
 import yaml
 
 import tunecli
@@ -32,18 +34,22 @@ TRIALS = 500  # of each workload in a made-up log
 
 
 def timed(arguments: str, label: str = "", repeats: int = 1, **env: str) -> None:
-    """Prints the least time, and the peak memory of the largest process."""
-    command, seconds = [Path(sys.executable).with_name("tunecli"), *arguments.split()], []
+    """Prints the least time, and the peak memory of all the command's processes together."""
+    command, seconds, peak = [Path(sys.executable).with_name("tunecli"), *arguments.split()], [], 0
     for _ in range(repeats):
         started = time.perf_counter()
         with Path("output.txt").open("w") as output:
-            process = subprocess.Popen(command, stdout=output, stderr=output, env=os.environ | env)
-        _, status, usage = os.wait4(process.pid, 0)
+            process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | env)
+        with open(os.pidfd_open(process.pid)) as ended:
+            while not select.select([ended], [], [], 0.2)[0]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    family = process, *process.children()
+                    peak = max(peak, sum(each.memory_info().rss for each in family))
         seconds.append(time.perf_counter() - started)
-        if status:
+        if process.wait():
             sys.exit(f"tunecli {arguments} failed:\n{Path('output.txt').read_text()[-2000:]}")
-    megabytes = usage.ru_maxrss / 1024
-    print(f"| `{label or arguments}` | {min(seconds):.2f} s | {megabytes:.0f} MB |", flush=True)
+    memory = f"{peak / 1e6:,.0f} MB" if min(seconds) > 1 else ""
+    print(f"| `{label or arguments}` | {min(seconds):.2f} s | {memory} |", flush=True)
 
 
 def write_spec(name: str, *workloads: dict) -> str:

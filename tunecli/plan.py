@@ -176,6 +176,11 @@ class Plan:
         )
 
 
+def default_of(target: Target, settings: Settings, workload: Workload) -> Candidate:
+    """For a worker to compute: it takes some tens of milliseconds."""
+    return Plan(workload, target, settings).defaults[0]
+
+
 def make_plans(workloads: Sequence[Workload], target: Target, settings: Settings) -> list[Plan]:
     records = read_records(settings.log, {workload.key for workload in workloads})
     plans = [Plan(w, target, settings, records.get(w.key, ())) for w in workloads]

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -5,7 +6,10 @@ import click
 from tunecli.cli import options
 
 if TYPE_CHECKING:
+    from tunecli.core.records import Candidate
     from tunecli.plan import Plan
+
+_FEW = 20  # workloads, for which more workers would take longer to start than they save
 
 
 @click.command("show")
@@ -17,18 +21,22 @@ def command(form: str | None, **flags: Any) -> None:
     """Validate workloads, and print their shapes, templates and best configs."""
     from tunecli.measure.pool import open_pool
     from tunecli.measure.trial import listing
-    from tunecli.plan import make_plans
+    from tunecli.plan import default_of, make_plans
 
     workloads, settings = options.resolve(**flags)
-    with open_pool(settings, workers=1) as pool:
-        for plan in make_plans(workloads, pool.target, settings):
-            if form:
+    with open_pool(settings, workers=None if len(workloads) > _FEW else 1) as pool:
+        plans = make_plans(workloads, pool.target, settings)
+        if form:
+            for plan in plans:
                 click.echo(pool.call(listing, plan.job, plan.choices()[0], form))
-            else:
-                click.echo(_description(plan))
+            return
+        untuned = [plan.workload for plan in plans if not plan.best]
+        ranked = pool.map(partial(default_of, pool.target, settings), untuned)
+        for plan in plans:
+            click.echo(_description(plan, plan.best.candidate if plan.best else next(ranked)))
 
 
-def _description(plan: "Plan") -> str:
+def _description(plan: "Plan", chosen: "Candidate") -> str:
     from tunecli.cli.terminal import milliseconds
     from tunecli.report.text import printable
 
@@ -45,7 +53,6 @@ def _description(plan: "Plan") -> str:
     for name, space in plan.spaces.items():
         rows.append((name, f"{space.size:,} configs before constraints: {', '.join(space.knobs)}"))
     rows += [(name, f"does not apply: {reason}") for name, reason in plan.declined.items()]
-    chosen = plan.best.candidate if plan.best else plan.defaults[0]
     knobs = " ".join(f"{name}={value}" for name, value in chosen.config.items())
     if plan.best:
         rows.append(

@@ -1,5 +1,6 @@
 """What differs between targets in compiling, running and timing a kernel. Runs in workers."""
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -71,7 +72,13 @@ class Backend(ABC):
 
 @cache
 def backend_for(kind: str) -> Backend:
-    return import_module(f"{__package__}.{kind}").backend
+    # TVM imports ml_dtypes if it can, which doubles its start-up. Only our own bfloat16 needs it.
+    loaded = sys.modules.setdefault("ml_dtypes", None)  # type: ignore[arg-type]
+    try:
+        return import_module(f"{__package__}.{kind}").backend
+    finally:
+        if not loaded:
+            del sys.modules["ml_dtypes"]
 
 
 def split_target(spec: str) -> tuple[str, str | None]:

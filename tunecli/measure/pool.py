@@ -5,7 +5,7 @@ import statistics
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import Any, Self, TypeVar
@@ -112,6 +112,21 @@ class LocalPool(Measurer):
     def call(self, function: Callable[..., T], *args: Any) -> T:
         """Run any importable function in a worker, which has TVM and the plugins."""
         return self._call(self._workers[0], function, *args)
+
+    def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:
+        """The same for each item, in order, on all the workers."""
+        idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
+        for worker in self._workers:
+            idle.put(worker)
+
+        def call(item: Any) -> T:
+            worker = idle.get()
+            try:
+                return self._call(worker, function, item)
+            finally:
+                idle.put(worker)
+
+        return self._threads.map(call, items)
 
     def _call(
         self,

@@ -127,8 +127,9 @@ def fixture(job: Job) -> Fixture:
 
 
 def prepare(job: Job) -> None:
-    """Compute the reference now, so that no candidate is charged with it."""
-    fixture(job)
+    """Compute the reference and touch the outputs' pages now, so that no candidate is charged."""
+    for out in fixture(job).outputs:
+        job.backend.fill(out, 0)
 
 
 def program(job: Job, candidate: Candidate) -> Program:

@@ -1,6 +1,7 @@
 """A compiled kernel, and the same with its constants bound."""
 
 from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,11 @@ class Kernel:
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         """For a kernel without constants."""
-        return self.bind()(*args, **named)
+        return self._unbound(*args, **named)
+
+    @cached_property
+    def _unbound(self) -> "BoundKernel":
+        return self.bind()
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{t.name}: {t.dtype}{list(t.shape)}" for t in self.signature.inputs)
