@@ -1,5 +1,6 @@
 # Small and large inputs in both layouts. `sample.*` are timed against peers by `tunecli bench`,
-# and `move.*` against a copy by benchmarks/operators.py. docs/sampling.md has the commands.
+# and `move.*` against a copy by benchmarks/operators.py. `odd.*` are awkward shapes, timed against
+# peers untuned. docs/sampling.md has the commands.
 workloads:
   - {name: sample.resize.small_first, op: resize2d, layout: NCHW, input: [1, 64, 14, 14], scale: 2, method: linear}
   - {name: sample.resize.small_last, op: resize2d, layout: NHWC, input: [1, 14, 14, 64], scale: 2, method: linear}
@@ -66,3 +67,26 @@ workloads:
   - {name: move.decode.large, op: multibox_decode, input: [16, 24564, 4], clip: true}
   - {name: move.gaussian_map.small, op: gaussian_map, points: 17, size: [64, 48]}
   - {name: move.gaussian_map.large, op: gaussian_map, points: 200, size: [384, 512]}
+
+  - {name: odd.grid.stereo, op: grid_sample2d, layout: NCHW, input: [2, 1, 375, 1242], align_corners: true}
+  - {name: odd.grid.nearest, op: grid_sample2d, layout: NCHW, input: [8, 3, 101, 99], method: nearest, padding_mode: reflection}
+  - {name: odd.grid.lookup, op: grid_sample2d, layout: NCHW, input: [1000, 1, 23, 31], size: 9, align_corners: true}
+  - {name: odd.grid.keypoints, op: grid_sample2d, layout: NCHW, input: [1, 256, 60, 80], size: [1, 100]}
+  - {name: odd.grid.cubic, op: grid_sample2d, layout: NCHW, input: [2, 1, 131, 257], method: cubic, padding_mode: reflection}
+  - {name: odd.grid.flow, op: grid_sample2d, layout: NHWC, input: [2, 127, 129, 2]}
+  - {name: odd.grid.volume, op: grid_sample3d, layout: NDHWC, input: [2, 21, 33, 35, 3]}
+  - {name: odd.roi_pool.mask, op: roi_pool, layout: NCHW, input: [2, 1, 101, 133], boxes: 50, size: 14}
+  - {name: odd.roi_align.faces, op: roi_align, layout: NCHW, input: [1, 3, 301, 403], boxes: 5, size: 63, sampling_ratio: 1}
+  - {name: odd.crop.few, op: crop_and_resize, layout: NCHW, input: [3, 37, 41, 53], boxes: 7, size: 7}
+  - {name: odd.deformable.deep, op: deformable_conv2d, layout: NCHW, input: [1, 512, 13, 17], out_channels: 512, kernel: 3, padding: 1}
+  - {name: odd.deformable.groups, op: deformable_conv2d, layout: NCHW, input: [1, 32, 33, 35], out_channels: 32, offset_groups: 16, kernel: 3, padding: 1}
+  - {name: odd.resize.tiny, op: resize2d, layout: NCHW, input: [2, 256, 3, 3], size: 7, method: linear}
+  - {name: odd.resize.thumbnail, op: resize2d, layout: NCHW, input: [1, 3, 1080, 1920], size: [67, 121]}
+  - {name: odd.max_pool.pyramid, op: max_pool2d, layout: NCHW, input: [1, 256, 19, 19], kernel: 13, stride: 1, padding: 6, return_indices: false}
+  - {name: odd.max_pool.global, op: max_pool2d, layout: NCHW, input: [4, 512, 7, 7], kernel: 7, return_indices: false}
+  - {name: odd.unpool.global, op: max_pool2d_backward, layout: NCHW, input: [4, 256, 7, 7], kernel: 7}
+  - {name: odd.unpool.dense, op: max_pool2d_backward, layout: NCHW, input: [1, 128, 20, 20], kernel: 5, stride: 1, padding: 2}
+  - {name: odd.box_blur.tiny, op: box_blur, layout: NCHW, input: [2, 256, 7, 7], kernel: 3}
+  - {name: odd.quantize.flat, op: quantize, input: [2, 100003]}
+  - {name: odd.pad.channels, op: pad, input: [1, 224, 224, 3], padding: [0, 0, 0, [0, 1]]}
+  - {name: odd.max_pool.column, op: max_pool2d, layout: NCHW, input: [4, 64, 500, 1], kernel: [3, 1], stride: [2, 1], return_indices: false}

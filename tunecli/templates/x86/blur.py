@@ -8,7 +8,7 @@ for each `strip` of columns, whose lines then stay in the cache from one band to
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 
 from tunecli.core.machine import Cpu
@@ -56,28 +56,29 @@ class Blur(Windowed):
     @classmethod
     def add_knobs(cls, space: Space, op: BoxBlur, cpu: Cpu) -> None:
         plan = cls(op, cpu, {})
-        space.split("rows", plan.down.size, most=6, default=4)
-        vectors, taps = ceil_div(plan.length, plan.width), plan.across.kernel
+        space.split("rows", plan.down.size, most=8, default=4)
+        vectors, taps = plan.vectors(plan.across.size), plan.across.kernel
         space.knob("strip", [min(n, vectors) for n in (20, 28, 40, 80, vectors)])
         space.knob("group", range(1, min(taps, math.isqrt(taps) + 1) + 1))  # taps summed first
         space.knob("carry", [True, False] if 2 * plan.ahead < _MOST_CARRIED else [False])
         space.couple("rows", "group", "strip", "carry")
-        add_prefetch(space, op, cpu)
+        add_prefetch(space, op, cpu, "inputs")
 
     def cycles(self) -> float:
         rows, group, taps = self.config["rows"], self.config["group"], self.across.kernel
-        along, strip = 3.0 + taps / 2, self.length / self.width
+        vectors = strip = self.vectors(self.across.size)
+        along = 3 + taps / 2 + 8 / vectors
         loads = (rows + self.down.kernel - 1) / rows
         if self.config["carry"]:
             queue, strip = self.behind + self.ahead, min(strip, self.config["strip"])
             taps = group - 1 + sum(divmod(taps, group))
             registers = rows * (queue * min(group, 1.5) + 2) + taps + 4
             spills = max(0, registers - self.cpu.registers) / rows
-            along = queue / 8 + spills + taps / 4 + loads * queue / strip
+            along = queue / 8 + spills + taps / 4 + loads * queue * (1 / strip - 1 / vectors)
         held = strip * (4 * rows + self.down.kernel) * self.cpu.vector_bytes
-        evicted = held > 0.65 * self.cpu.l1_bytes
+        evicted = min(1, max(0, held / self.cpu.l1_bytes - 0.6))
         each = along + taps / 2 + loads * (1 + evicted / 2) + rows / 5
-        return each * math.prod(self.op.input) / self.width
+        return self.images * ceil_div(self.down.size, rows) * (0.7 * each * rows * vectors + 10)
 
     def reserve(self, frame: Frame) -> None:
         size = (
@@ -100,12 +101,23 @@ class Blur(Windowed):
                 top = f.let(f.min(band * rows, w.size - rows))
                 start = f.let((n * w.size + top) * self.length)
                 image, out = (f.memory(name) + start for name in ("input", "output"))
-                for whole in f.branches(f.all(top >= w.before, top + rows + w.after <= w.size)):
-                    columns = self._columns(f, image, None if whole else top)
+                for known in self._tops(f, top):
+                    columns = self._columns(f, image, known)
                     if self.config["carry"]:
                         self._carried(f, columns, out, span, strip >= strips - 1)
                     else:
                         self._staged(f, columns, out)
+
+    def _tops(self, f: Function, top: Expr) -> Iterator[Expr]:
+        """None for an inner band. Short lines cannot pay for masks made at run time."""
+        rows, w = self.config["rows"], self.down
+        for inner in f.branches(f.all(top >= w.before, top + rows + w.after <= w.size)):
+            if inner or self.length > 2 * self.width or w.after > rows:
+                yield None if inner else top
+                continue
+            for edge in sorted({0, w.size - rows, w.size // rows * rows - rows}):
+                with f.when(top == edge):
+                    yield edge
 
     def _columns(self, f: Function, image: Memory, top: Expr) -> Columns:
         """`top` is None where all the band's windows lie inside the image."""

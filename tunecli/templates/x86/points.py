@@ -176,8 +176,8 @@ class Deformer(Sampler):
         weights = 4 * self.op.terms * self.op.out_channels
         fetching = costs.stream_cycles(self.cpu, weights * self.items(), weights, weights) / 2
         each = self.taps * self.op.groups * (steps + 2 * self.rows * self.columns)
-        own = 4 * self.tile * (self.sample_pitch + self.sum_pitch) + weights / self.taps
-        each *= 1 + max(0, own / self.cpu.l2_bytes - 0.6) / 4  # the tile leaves the cache
+        own = 4 * self.tile * (self.sample_pitch + self.sum_pitch)
+        each *= 1 + max(0, own / self.cpu.l2_bytes - 0.5) / 4  # the tile leaves the cache
         return super().cycles() + tiles * each + fetching
 
     def reserve(self, frame: Frame) -> None:

@@ -97,7 +97,7 @@ class Maximum(Windowed):
         lines = w.kernel + (rows - 1) * w.stride
         shuffles = (self.run_length < self.width) * (self.across.stride - 1)
         taps = self.across.kernel * (1.2 + shuffles / 3)
-        band = lines * taps + rows * (w.kernel + 2 + rows / 2) + 4
+        band = lines * taps + rows * (w.kernel + 2 + rows) + 4  # more rows make more streams
         return band * self.images * ceil_div(w.out, rows) * self.vectors(self.across.out)
 
     def line(self) -> Line:
