@@ -40,7 +40,7 @@ def timed(arguments: str, label: str = "", repeats: int = 1, **env: str) -> None
         started = time.perf_counter()
         with Path("output.txt").open("w") as output:
             process = psutil.Popen(command, stdout=output, stderr=output, env=os.environ | env)
-        with open(os.pidfd_open(process.pid)) as ended:
+        with os.fdopen(os.pidfd_open(process.pid)) as ended:
             while not select.select([ended], [], [], 0.2)[0]:
                 with contextlib.suppress(psutil.NoSuchProcess):
                     family = process, *process.children()

@@ -3,6 +3,8 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
 from typing import Any
 
 from tunecli.core import log
@@ -92,7 +94,10 @@ def _tune_until(tuners: list[Tuner], measurer: Measurer, end: float, tell: Calla
 
 def _open_measurer(settings: Settings) -> Measurer:
     if not settings.cluster:
-        return open_pool(settings)
+        with ThreadPoolExecutor(1) as meanwhile:  # it takes as long as the workers take to start
+            if settings.search == "xgb":
+                meanwhile.submit(import_module, "xgboost")
+            return open_pool(settings)
     from tunecli.measure.cluster import open_cluster
 
     return open_cluster(settings)

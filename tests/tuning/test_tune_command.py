@@ -132,3 +132,17 @@ def test_help_imports_nothing_heavy():
         "sys.exit(any(name in sys.modules for name in ('numpy', 'tvm', 'pydantic', 'rich')))"
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
+
+
+def test_the_process_that_searches_imports_neither_tvm_nor_torch():
+    script = "import sys, tunecli.tuning; sys.exit(bool({'tvm_ffi', 'torch'} & set(sys.modules)))"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+def test_many_workloads_are_shown_in_order(tunecli, tmp_path):
+    keys = "op: conv1d, layout: NWC, out_channels: 16, kernel: 1"
+    lines = [f"- {{name: w{n}, input: [1, {n}, 8], {keys}}}" for n in range(1, 25)]
+    (tmp_path / "many.yaml").write_text("\n".join(lines))
+    blocks = tunecli("show", "many.yaml").stdout.strip().split("\n\n")
+    assert [block.partition(":")[0] for block in blocks] == [f"w{n}" for n in range(1, 25)]
+    assert blocks[0] == tunecli("show", "many.yaml", "--only", "w1").stdout.strip()

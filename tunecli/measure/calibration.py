@@ -10,7 +10,6 @@ from tunecli.core.machine import Cpu, Target
 from tunecli.core.tensors import Signature, Tensor
 from tunecli.measure.backend import backend_for
 from tunecli.measure.timing import take_samples
-from tunecli.runtime.kernel import Kernel
 from tunecli.templates.base import Program
 from tunecli.templates.x86.frame import Frame, Function, cache_sweep
 from tunecli.templates.x86.vector import lanes_of
@@ -48,6 +47,8 @@ def _multiply_adds(cpu: Cpu) -> Program:
 
 
 def _launcher(cpu: Cpu, program: Program) -> Callable[[], Any]:
+    from tunecli.runtime.kernel import Kernel  # in the parent, it would import torch
+
     module, signature = backend_for(cpu.kind).compile(program, cpu).module, program.signature
     kernel = Kernel(module, Signature((), (), True, 0, 0, signature.thread_bytes), cpu.threads)
     return partial(kernel.launch, module["main"], [kernel.allocate(signature.packed_bytes)])
