@@ -1,16 +1,17 @@
 """ONNX's own node cases. Each passes, or is refused for what the docs call unsupported."""
 
 from importlib import import_module
+from pathlib import Path
 
 import numpy as np
 import pytest
 from operator_kernels import best_kernel, operator, run
 
-from tunecli.ops import operators
 from tunecli.ops.base import widened
 
 onnx = pytest.importorskip("onnx")
 
+PAGE = (Path(__file__).parents[2] / "docs" / "operators.md").read_text()
 # The word by which each refusal must name its cause, for the cases whose name holds the key.
 UNSUPPORTED = {
     "antialias": "antialias",
@@ -166,9 +167,8 @@ def test_node_case(case):
     if word := next((word for key, word in UNSUPPORTED.items() if key in case.name), None):
         with pytest.raises(ValueError, match=word):
             compute()
-        assert word in operators()[keys["op"]].__doc__.partition("Unsupported from")[2].replace(
-            "`", " "
-        )
+        section = next(part for part in PAGE.split("\n## ") if keys["op"] in part.split("\n")[0])
+        assert word in section.partition("Unsupported from")[2].partition("\n")[0].replace("`", " ")
         return
     for outputs in compute():
         for out, expected in zip(outputs, map(as_array, wanted), strict=False):

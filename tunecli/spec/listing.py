@@ -3,7 +3,7 @@
 import shutil
 import textwrap
 
-from tunecli.spec.reference import families, family_of, keys, summary
+from tunecli.spec.reference import families, family_of, keys, paragraphs
 from tunecli.spec.workloads import Around
 
 
@@ -19,7 +19,7 @@ def all_operators() -> str:
     for kind, names in families().items():
         required = [key.name for key in keys(kind) if key.default == "required"]
         optional = [key.name for key in keys(kind) if key.name not in required]
-        lines = [", ".join(names), _wrapped("  ", summary(kind))]
+        lines = [", ".join(names), _wrapped("  ", paragraphs(kind)[0])]
         for label, found in ("required", required), ("optional", optional):
             lines += [_wrapped(f"  {label}: ", " ".join(found))] if found else []
         blocks.append("\n".join(lines))
@@ -33,4 +33,5 @@ def one_operator(name: str) -> str:
     rows += [(key.name, key.default, key.meaning) for key in keys(kind) + keys(Around)]
     first, second = (max(len(row[column]) for row in rows) for column in (0, 1))
     lines = [_wrapped(f"{a:{first}}  {b:{second}}  ", c) for a, b, c in rows]
-    return "\n".join([", ".join(families()[kind]), _wrapped("", summary(kind)), "", *lines])
+    text = "\n\n".join(_wrapped("", paragraph) for paragraph in paragraphs(kind))
+    return "\n".join([", ".join(families()[kind]), text, "", *lines])

@@ -37,9 +37,9 @@ def family_of(name: str) -> type[Op]:
     return known[name.lower()]
 
 
-def summary(kind: type[Op]) -> str:
-    """The first paragraph of the class's docstring."""
-    return " ".join((inspect.getdoc(kind) or "").partition("\n\n")[0].split())
+def paragraphs(kind: type[Op]) -> list[str]:
+    """Of the class's docstring. The first is its summary."""
+    return [" ".join(part.split()) for part in (inspect.getdoc(kind) or "").split("\n\n")]
 
 
 def _value_schema(field: FieldInfo) -> dict[str, Any]:
@@ -80,7 +80,7 @@ def markdown() -> str:
         markdown_table(Around),
     ]
     for kind, names in families().items():
-        parts += [f"## {', '.join(names)}", summary(kind), markdown_table(kind)]
+        parts += [f"## {', '.join(names)}", *paragraphs(kind), markdown_table(kind)]
     return "\n\n".join(parts) + "\n"
 
 
