@@ -2,7 +2,7 @@
 
 python benchmarks/search.py record      about a minute for each of RECORDED
 python benchmarks/search.py replay
-python benchmarks/search.py live        about a minute for each of LIVE, and each seed
+python benchmarks/search.py live        about two minutes for each of LIVE
 """
 
 import json
@@ -142,7 +142,7 @@ def replay_all(out: Path, seeds: int) -> None:
 @main.command()
 @out_option
 @only_option
-@click.option("--seeds", default=2, show_default=True)
+@click.option("--seeds", default=3, show_default=True)
 def live(out: Path, only: tuple[str, ...], seeds: int) -> None:
     """Real runs of `tunecli tune`, whose winners are then timed in turns with the default."""
     row("Workload", "Default", "`random`, 160 trials", "`xgb`, 40 trials", "`random` / `xgb`")

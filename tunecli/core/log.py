@@ -16,6 +16,7 @@ from tunecli.core.records import LOG_VERSION, Record
 
 _OPENING = b'{"version":'  # of every line that we write
 _KEY = b'"key":"'
+_MANY = 20_000  # records, beyond which each later collection would take a noticeable time
 _warn = logging.getLogger(__name__).warning
 
 
@@ -99,6 +100,8 @@ def read_records(path: Path, keys: Collection[str] | None = None) -> dict[str, l
                 except (KeyError, TypeError, ValueError) as error:
                     _warn("%s: skipped a damaged record: %r", path, error)
     finally:
+        if sum(map(len, records.values())) > _MANY:
+            gc.freeze()
         if collecting:
             gc.enable()
     return records

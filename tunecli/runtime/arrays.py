@@ -84,7 +84,8 @@ class Slot:
             return like.new_empty(
                 self.shape, dtype=getattr(sys.modules["torch"], self.tensor.dtype)
             )
-        spare = np.empty(self.nbytes + 64, np.uint8)  # a store across two cache lines costs double
+        # A store across two cache lines costs double.
+        spare: Any = np.empty(self.nbytes + 64, np.uint8)
         start = ctypes.addressof(ctypes.c_char.from_buffer(spare))  # `.ctypes` is thrice as slow
         return np.ndarray(self.shape, self._dtype, spare, -start % 64)
 
