@@ -3,6 +3,7 @@
 python benchmarks/search.py record      about a minute for each of RECORDED
 python benchmarks/search.py replay
 python benchmarks/search.py live        about two minutes for each of LIVE
+    python benchmarks/search.py best LOG OTHER_LOG...
 """
 
 import json
@@ -169,6 +170,27 @@ def live(out: Path, only: tuple[str, ...], seeds: int) -> None:
             times = in_turns(pool, first, [c for group in groups for c in group])
         means = [statistics.geometric_mean(map(times.get, group)) for group in groups]
         row(workload.name, *(f"{ms:.3g}" for ms in means), f"{means[1] / means[2]:.2f}")
+
+
+@main.command()
+@only_option
+@click.argument("log", type=Path)
+@click.argument("others", type=Path, nargs=-1, required=True)
+def best(only: tuple[str, ...], log: Path, others: tuple[Path, ...]) -> None:
+    """The scoreboard's defaults and LOG's winners, over the best of those and OTHERS'."""
+    workloads, ratios = select(load_workloads(SPECS[:1]), only), []
+    row("Workload", "Default", "Tuned")
+    row("---", "---:", "---:")
+    with open_pool(Settings()) as pool:
+        by_log = [make_plans(workloads, pool.target, Settings(log=p)) for p in (log, *others)]
+        for plan, *rivals in zip(*by_log, strict=True):
+            ours = [plan.defaults[0], plan.choices()[0]]
+            times = in_turns(pool, plan, ours + [rival.choices()[0] for rival in rivals])
+            ratios.append([times[candidate] / min(times.values()) for candidate in ours])
+            row(plan.workload.name, *(f"{ratio:.3f}" for ratio in ratios[-1]))
+    row(
+        "All", *(f"{statistics.geometric_mean(column):.3f}" for column in zip(*ratios, strict=True))
+    )
 
 
 def in_turns(pool: Measurer, plan: Plan, candidates: list[Candidate]) -> dict[Candidate, float]:
