@@ -90,3 +90,19 @@ def test_random_configs_with_ragged_channels(kind, target):
     space, rng = spaces_for(op, target)[TEMPLATE], random.Random(0)
     for config in space.sample(rng), space.sample(rng):
         assert checked(op, TEMPLATE, config, target).status == "ok", config
+
+
+@pytest.mark.parametrize("weights", ["identity", "zero sum"])
+def test_a_mean_that_many_channels_share_does_not_pile_up(weights, target):
+    op, rng = (
+        layer("pointwise", 2048, input=[1, 3, 4, 2048], out_channels=256),
+        np.random.default_rng(0),
+    )
+    x, w = (rng.normal(size=t.shape) for t in op.inputs())
+    w = (
+        np.eye(2048, 256).reshape(w.shape)
+        if weights == "identity"
+        else w - w.mean(2, keepdims=True)
+    )
+    got, wanted = run(op, target, x + 10, w)
+    assert np.linalg.norm(got - wanted) < 0.7 * op.default_tolerance() * np.linalg.norm(wanted)

@@ -44,6 +44,15 @@ def _scales(f: Function, magnitude: Expr) -> tuple[Expr, Expr]:
     )
 
 
+def _sign(f: Function, step: Expr) -> Expr:
+    """Negating both x₀ and w₀ changes no product, but keeps x₀x₁ from adding up if x has a mean.
+
+    The parity of the step's bits alternates along the sum, and also within each lane of a vector.
+    """
+    odd = f.mod(f.intrinsic("llvm.ctpop", f.index(step)), 2)
+    return f.cast(1 - 2 * f.select(f.mod(step, _RUN) < 1, odd, 0), "float32")
+
+
 class _PairedProduct(Product):
     plan: "Paired"
 
@@ -140,8 +149,7 @@ class Paired(Winograd):
                 f.store(scales, vector * self.lanes, f.splat(0, self.lanes, "float32"))
             with f.loops([self.terms, self.layer.in_channels]) as (term, c):
                 weights = partial(self._weights, f, point, term * self.layer.in_channels + c)
-                # Inputs with a mean would make x₀x₁ add up, so every other pair changes its sign.
-                sign = f.cast(f.select(f.mod(c, 2 * _RUN) < 1, -1, 1), "float32")
+                sign = _sign(f, term * self.layer.in_channels + c)
                 scale = self._shrink(f, weights, self.columns, sign)
                 f.store(scales, term * self.in_vectors * self.lanes + c, f.shuffle([scale], [0]))
             with f.loop(self.columns) as column:
