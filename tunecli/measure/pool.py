@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -27,6 +28,7 @@ _TRIAL_MS = 10.0  # of timing, for a candidate that is neither a clear loser nor
 _TURN_MS = 5.0  # of timing, for each finalist in each round
 _ROUNDS = 7
 _MOST_WORKERS = 4  # each holds TVM and the test data: 400 to 900 MB
+_START_TIMEOUT_S = 120.0
 _SETUP_TIMEOUT_S = 600.0
 
 
@@ -140,8 +142,8 @@ class LocalPool(Measurer):
         if left_s <= 0 or self._closed:
             raise OutOfTime
         if worker.process.poll() is not None or worker.process.pid not in self._set_up:
-            worker.call(load_plugins, self.settings.plugins, timeout_s=_SETUP_TIMEOUT_S)
-            worker.call(describe, self.settings.target, 1, timeout_s=_SETUP_TIMEOUT_S)
+            worker.call(load_plugins, self.settings.plugins, timeout_s=_START_TIMEOUT_S)
+            worker.call(describe, self.settings.target, 1, timeout_s=_START_TIMEOUT_S)
             self._set_up[worker.process.pid] = None
         try:
             # A call may run a little past the deadline: a worker is slow to replace.
@@ -303,8 +305,9 @@ class LocalPool(Measurer):
             # The least of several noisy times is too low, so the winner's is taken again.
             fresh = take_turn(winner, replace(outcomes[winner], samples_ms=()), 8 * _TURN_MS)
             result = (winner, fresh) if fresh.status == "ok" else None
-        if home.process.poll() is None:
-            self._call(home, trial.release)
+        with suppress(WorkerLost):
+            if home.process.poll() is None:
+                self._call(home, trial.release, timeout_s=_START_TIMEOUT_S)
         return outcomes, result
 
 

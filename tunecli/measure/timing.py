@@ -15,6 +15,8 @@ _FAR_BEHIND = 2.0  # nor this much, the warming up
 def take_samples(clock: Clock, budget_ms: float, leader_ms: float | None = None) -> list[float]:
     """Samples for about `budget_ms`: fewer for a clear loser, twice as many for a new leader."""
     first_ms = clock(1)  # also wakes the threads and fills the caches
+    if leader_ms and leader_ms < budget_ms < first_ms < 20 * budget_ms:
+        first_ms = min(first_ms, clock(1))  # it may only have been preempted
     if first_ms > budget_ms and leader_ms and first_ms > _FAR_BEHIND * leader_ms:
         return [first_ms]
     calls = math.ceil(_SAMPLE_MS / min(first_ms, clock(2))) if first_ms < _SAMPLE_MS else 1
