@@ -165,7 +165,9 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     far = max(cpu.cold, costs.past_l2(cpu, (images + own) / 2))
     outside = stream(images, images + own, everything + image_bytes(layer))
     carry += outside * (0.7 if plan.fetches("images") else 0.65 + far)
-    cycles = max(multiply, fetch) + 0.1 * min(multiply, fetch) + 0.5 * transforms + carry
+    longer, shorter = (0.83, 0.45) if plan.paired else (1, 0.1)  # busier pipes hide less waiting
+    cycles = longer * max(multiply, fetch) + shorter * min(multiply, fetch)
+    cycles += 0.5 * transforms + carry
     cycles += 1.5 * launches * costs.LAUNCH_CYCLES + costs.packing_cycles(layer, weights)
     if plan.parallel == "stages":  # much of the workspace then comes from other cores' caches
         cycles += 6 * workspace / 64
