@@ -93,6 +93,7 @@ RETURNS(status(), cuCtxSynchronize) RETURNS(status(), cuEventSynchronize)
 RETURNS(status(), cudaStreamSynchronize) RETURNS(0, cudaPeekAtLastError)
 RETURNS(0, cudaSetDevice) RETURNS(0, cuModuleUnload) RETURNS(0, cuLaunchHostFunc)
 RETURNS(0, cudaGetLastError) RETURNS(0, cudaMemGetInfo)
+RETURNS(0, cuMemHostRegister_v2) RETURNS(0, cuMemHostUnregister)
 
 // TVM's library links to these, and nothing here calls them.
 #define UNUSED(name) RETURNS(kInvalid, name)

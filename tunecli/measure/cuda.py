@@ -82,7 +82,7 @@ class Cuda(Backend):
         return DeviceArray.of(array)
 
     def download(self, array: Any) -> np.ndarray:
-        return array.numpy()
+        return array.mirrored()
 
     def fill(self, array: Any, value: float) -> None:
         item = np.array(value, numpy_dtype(array.dtype))

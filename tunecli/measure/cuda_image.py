@@ -4,6 +4,8 @@ import os
 import re
 import struct
 import tempfile
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,9 @@ os.environ["TVM_COMPILE_FORCE_FALLBACK"] = "1"
 
 _HOST = {"kind": "llvm", "opt-level": 0}  # it only checks the arguments, and launches
 _KERNEL = 'extern "C" __global__'
+
+_ahead: dict[str, Future] = {}  # host modules, by their LLVM IR
+_compilers = ThreadPoolExecutor(2)
 
 
 def _emitted_pipeline() -> tuple[Any, Any, Any]:
@@ -54,7 +59,7 @@ def _compile_without_spills(source: str, arch: str) -> tuple[str, bytes, dict[st
     given = source
     for name in (name for name, used in kernels.items() if used["spill_bytes"]):
         bounds = rf"(?<=__launch_bounds__\()(\d+)(?:, (\d+))?(?=\) {name}\()"
-        source = re.sub(bounds, lambda m: f"{m[1]}, {max(1, int(m[2] or 1) * 2 // 3)}", source)
+        source = re.sub(bounds, lambda m: f"{m[1]}, {max(1, int(m[2] or 1) - 1)}", source)
     if source != given:
         cubin, kernels = cuda_compiler.compile_cubin(source, arch)
     most = {key: max(used[key] for used in kernels.values()) for key in cuda_compiler.RESOURCES}
@@ -100,9 +105,13 @@ class Image:
             Path(file.name).write_text(self.host)
             return tvm.runtime.load_module(file.name)
 
+    def _compiled_host(self) -> Any:
+        (module := self._host()).get_function("main")
+        return module
+
     def load(self) -> Any:
         load_runtime()
-        module = self._host()
+        module = _ahead.pop(self.host).result() if self.host in _ahead else self._host()
         module.import_module(tvm.get_global_func("ffi.Module.load_from_bytes.cuda")(self._device))
         return module
 
@@ -113,3 +122,11 @@ class Image:
         with tempfile.NamedTemporaryFile(suffix=".o") as file:
             blob.write_to_file(file.name)
             link(self._host(), path, file.name)
+
+
+def expect(images: Sequence[Image]) -> None:
+    """These are loaded next. Compiling their host code takes longer than checking a kernel."""
+    begun = dict(_ahead)
+    _ahead.clear()
+    for image in images:
+        _ahead[image.host] = begun.get(image.host) or _compilers.submit(image._compiled_host)

@@ -6,7 +6,7 @@ import queue
 import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from tunecli.templates import templates
 _MOST_BUILDERS = 16
 _BUILDER_BYTES = 1 << 30
 _KEPT_IMAGES = 512  # so that the closing round compiles nothing again
+_AHEAD = 2  # kernels that the GPU's worker loads while it runs another
 _START_TIMEOUT_S = 600.0
 _BUILD_TIMEOUT_S = 120.0
 
@@ -45,8 +46,12 @@ def _build_image(job: Job, candidate: Candidate) -> tuple[Outcome, bytes]:
     return outcome, pickle.dumps(trial.compiled(job, candidate) if outcome.code else None)
 
 
-def _adopt_image(job: Job, candidate: Candidate, image: bytes) -> None:
-    trial.adopt(job, candidate, pickle.loads(image))
+def _adopt_image(job: Job, candidate: Candidate, image: bytes, following: list[bytes]) -> None:
+    from tunecli.measure.cuda_image import expect
+
+    kernels = [pickle.loads(each) for each in (image, *following)]
+    trial.adopt(job, candidate, kernels[0])
+    expect([kernel.module for kernel in kernels])
 
 
 class CudaPool(LocalPool):
@@ -60,6 +65,7 @@ class CudaPool(LocalPool):
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._ready: set[int] = set()  # the builders' processes that have loaded TVM and plugins
         self._images: OrderedDict[tuple[Job, Candidate], tuple[Outcome, bytes]] = OrderedDict()
+        self._following: list[bytes] = []  # the images that are ready to run next
         self._compiles = ThreadPoolExecutor(count)
         for builder in self._builders:
             self._idle.put(builder)
@@ -104,11 +110,14 @@ class CudaPool(LocalPool):
             with contextlib.suppress(OutOfTime):  # the reference is computed meanwhile
                 self._attempt(self._workers[0], bool, job, deadline=deadline)
             yield from ((candidate, image[0]) for candidate, image in known.items())
-            with contextlib.suppress(TimeoutError):
-                for done in as_completed(compiles, deadline and deadline - time.monotonic()):
-                    self._images[job, compiles[done]] = done.result()
-                    yield compiles[done], done.result()[0]
+            while wait(compiles, deadline and deadline - time.monotonic(), FIRST_COMPLETED).done:
+                first, *others = (compiling for compiling in compiles if compiling.done())
+                images = (other.result() for other in others)
+                self._following = [image for built, image in images if built.code]
+                self._images[job, (candidate := compiles.pop(first))] = first.result()
+                yield candidate, first.result()[0]
         finally:
+            self._following = []
             for compiling in compiles:
                 compiling.cancel()
             while len(self._images) > _KEPT_IMAGES + len(candidates):
@@ -121,7 +130,9 @@ class CudaPool(LocalPool):
             self._homes[job, candidate] = self._workers[0]
             if (job, candidate) in self._images:
                 self._images.move_to_end((job, candidate))
-        return dict(self._built(job, candidates, deadline))
+        built = dict(self._built(job, candidates, deadline))
+        self._following = [self._images[job, c][1] for c, outcome in built.items() if outcome.code]
+        return built
 
     def _run(
         self,
@@ -134,7 +145,9 @@ class CudaPool(LocalPool):
         runner = self._homes[job, candidate] = self._workers[0]
         if built.status == "built" and self.target.runnable:
             image = self._images[job, candidate][1]
-            self._attempt(runner, _adopt_image, job, candidate, image, deadline=deadline)
+            self._following = [other for other in self._following if other is not image]
+            ahead = self._following[:_AHEAD]
+            self._attempt(runner, _adopt_image, job, candidate, image, ahead, deadline=deadline)
         outcome = super()._run(job, candidate, built, *args, deadline=deadline)
         if outcome.status == "run_error":  # after a fault, every call in that process would fail
             runner.kill()

@@ -1,9 +1,11 @@
 """Running kernels on an NVIDIA GPU, through TVM's CUDA runtime and without its compiler."""
 
 import ctypes
+import mmap
 import sys
+import weakref
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -117,7 +119,21 @@ class DeviceArray:
         return copy
 
     def numpy(self) -> np.ndarray:
-        array = np.empty(self.shape, numpy_dtype(self.dtype))
+        return self._copy_into(np.empty(self.shape, numpy_dtype(self.dtype)))
+
+    def mirrored(self) -> np.ndarray:
+        """As `numpy`, and several times as fast, but always into the same page-locked array."""
+        return self._copy_into(self._mirror)
+
+    @cached_property
+    def _mirror(self) -> np.ndarray:
+        pages = np.frombuffer(mmap.mmap(-1, self.nbytes, mmap.MAP_PRIVATE), numpy_dtype(self.dtype))
+        start, library = ctypes.c_void_p(pages.ctypes.data), _driver_library()
+        if not library.cuMemHostRegister_v2(start, ctypes.c_size_t(self.nbytes), 0):
+            weakref.finalize(self, library.cuMemHostUnregister, start)
+        return pages.reshape(self.shape)
+
+    def _copy_into(self, array: np.ndarray) -> np.ndarray:
         _tvm("CopyToBytes")(self, ctypes.c_void_p(array.ctypes.data), self.nbytes)
         return array
 
