@@ -304,7 +304,9 @@ class Winograd(Method):
             cycles += outputs.cycles(gpu, products + written, live)
             cycles += c["unpack"] * cost.copy_cycles(gpu, 2 * y_bytes, live)
             cycles += t.repacks * cost.copy_cycles(gpu, 2 * x_bytes, live)
-            cycles += task.packs_each_call * t.inner.weights * layer.taps / 8 / gpu.multiprocessors
+            if task.packs_each_call:  # each weight is a sum over the taps of one piece
+                piece = math.prod(axis.g.shape[1] for axis in t.axes.values())
+                cycles += t.inner.weights * piece / 8 / gpu.multiprocessors
             found["estimate_ms"] += cycles / cost.CYCLES_PER_MS
             return found | {"saving": layer.flops / t.inner.flops, "live_bytes": live}
 
