@@ -130,6 +130,8 @@ def test_a_name_stays_as_typed(load, name):
         ("[1, 8, 10", "[9999, 99999, 99999", ":5: input: .* GiB of memory"),
         ("name: conv", 'name: "a\\e[2J"', r':2: name: "a\\u001b\[2J": .* control characters'),
         ("    op", "\top", ":3: indented with a tab"),
+        ("    op", "\xa0\xa0\xa0\xa0op", ":[34]: a no-break space"),
+        ("kernel: 3", "kernel:\xa03", ":[78]: a no-break space"),
         ("16]", "16", ":6: not valid YAML: .* from line 5"),
         ("kernel: 3", "kernel: !!python/name:os.system x", ":7: the tag .* is not read"),
         ("kernel: 3", "templates: *direct", ":7: the alias .* quote a pattern"),
@@ -137,6 +139,9 @@ def test_a_name_stays_as_typed(load, name):
         ("workloads:", "stride: 2\nworkloads:", ":1: stride: 2: .* under `defaults`"),
         ("workloads:", "defaults: {strid: 2}\nworkloads:", ":1: strid: 2: .* 'stride'"),
         ("workloads:", "defaults: {stride: 0}\nworkloads:", ":1: stride: 0: must be at least 1"),
+        ("workloads:", "trials: 9\nworkloads:", ":1: trials: 9: is a setting; .* --config"),
+        ("workloads:", "defaults: {target: cuda}\nworkloads:", ":1: target: .* is a setting"),
+        (CLEAN, "patience: 9", ":1: patience: 9: is a setting"),
         ("  - name", "    name", ":1: workloads: .* start each workload with '- '"),
         (CLEAN, "{op: conv2d, kernel: (3, 3)}", r":1: '3\)': .* write a list as \[3, 3\]"),
         (CLEAN, "conv3d", ":1: .* expected `workloads:`"),
@@ -165,6 +170,12 @@ def test_files_that_are_not_text(load):
         load(CLEAN.replace("conv\n", "café\n").encode("latin-1"))
     with pytest.raises(InputError, match=r"cannot read absent\.yaml"):
         load_workloads(["absent.yaml"])
+
+
+@pytest.mark.parametrize(("name", "remedy"), [("m.onnx", "tunecli import"), ("t.jsonl", "--log")])
+def test_a_model_or_a_log_in_place_of_workloads(name, remedy):
+    with pytest.raises(InputError, match=remedy):
+        load_workloads([name])
 
 
 def test_defaults_fill_only_operators_with_the_key_in_their_own_document(load, caplog):

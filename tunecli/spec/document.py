@@ -177,6 +177,8 @@ def _syntax_message(path: Path, data: bytes, error: Any) -> str:
     began = error.context_mark.line + 1 if error.context_mark else number
     if number <= len(lines) and re.match(rb"[ -]*\t", lines[number - 1]):
         return f"{path}:{number}: indented with a tab, which YAML forbids; indent with spaces"
+    if "\xa0".encode() in b"".join(lines[max(began - 2, 0) : number]):  # as pasted from a web page
+        return f"{path}:{number}: a no-break space is near here; replace each with a plain space"
     context = f" {error.context} from line {began}" if error.context else ""
     return (
         f"{path}:{number}: not valid YAML: {error.problem}{context}; "

@@ -14,6 +14,7 @@ from tunecli.core.files import shipped
 from tunecli.core.log import read_lines
 from tunecli.core.machine import usable_memory_bytes
 from tunecli.core.records import Cache
+from tunecli.core.settings import Settings
 from tunecli.ops import operators
 from tunecli.ops.base import Op
 from tunecli.ops.fields import Size, choice
@@ -30,6 +31,10 @@ from tunecli.spec.mistakes import (
 
 MAX_NAME = 200
 _MISTAKES_SHOWN = 10
+_OTHER_FILES = {
+    ".onnx": "a model; `tunecli import` writes its workloads",
+    ".jsonl": "a log; give it with --log",
+}
 
 
 def comma_separated(value: Any) -> Any:
@@ -82,6 +87,14 @@ def _all_keys() -> list[str]:
     return sorted({key for kind in operators().values() for key in keys_of(kind)})
 
 
+def _refuse_settings(section: Section) -> None:
+    for key in section:
+        if key in Settings.model_fields and key not in _all_keys():
+            raise mistake(
+                section, key, "is a setting; settings go in a file of their own, for --config"
+            )
+
+
 def workload_from(mapping: dict[str, Any]) -> Workload:
     """Validate one workload's keys, as a file or a log line holds them."""
     section = Section.of(mapping)
@@ -125,6 +138,8 @@ def _entries(place: str, document: Any) -> tuple[Section, list[Section]]:
     defaults = top.pop("defaults", None) or Section()
     if not isinstance(defaults, Section):
         raise mistake(document, "defaults", "expected keys and values, such as {layout: NHWC}")
+    _refuse_settings(top)
+    _refuse_settings(defaults)
     refuse_unknown(defaults, _all_keys(), "any operator")
     if "workloads" not in top:
         if "op" not in top:
@@ -148,6 +163,8 @@ def _entries(place: str, document: Any) -> tuple[Section, list[Section]]:
 
 def _sections(path: Path) -> Iterator[Section]:
     """Each workload's keys, with the defaults of its document filled in."""
+    if other := _OTHER_FILES.get(path.suffix.lower()):
+        raise InputError(f"{path}: not a workload file, but {other}")
     for place, document in read_documents(path):
         defaults, entries = _entries(place, document)
         usable: set[str] = set()
@@ -242,12 +259,17 @@ def logged_workloads(log_path: Path) -> list[Workload]:
     return workloads
 
 
+def named_by(name: str, glob: str) -> bool:
+    """A name such as `dec[0]` may be given as it is."""
+    return name == glob or fnmatchcase(name, glob)
+
+
 def select(workloads: Sequence[Workload], globs: Sequence[str]) -> list[Workload]:
     """Those whose names match a glob, or all if there is none. Every glob must match."""
     names = [workload.name for workload in workloads]
     chosen: set[str] = set()
     for glob in globs:
-        if not (matched := [name for name in names if name == glob or fnmatchcase(name, glob)]):
+        if not (matched := [name for name in names if named_by(name, glob)]):
             remedy = suggest(glob, names)
             if len(names) > _MISTAKES_SHOWN and remedy.startswith("choose"):
                 remedy = f"the names include {', '.join(names[:_MISTAKES_SHOWN])}"
