@@ -1,6 +1,7 @@
 """Writing the best kernels as a folder that `tunecli.load` opens."""
 
 import hashlib
+import logging
 import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -9,14 +10,17 @@ from typing import Any
 
 from tunecli.core.errors import InputError
 from tunecli.core.files import write_whole
-from tunecli.core.records import Candidate
+from tunecli.core.records import Candidate, Outcome
 from tunecli.core.results import Result, Results
 from tunecli.core.settings import Settings
 from tunecli.measure import trial
-from tunecli.measure.pool import open_pool
+from tunecli.measure.pool import LocalPool, open_pool
 from tunecli.ops.workload import Workload
-from tunecli.plan import make_plans, new_results
+from tunecli.plan import Plan, make_plans, new_results
 from tunecli.runtime.library import MANIFEST, add_to_manifest, read_manifest
+
+_PASSED = ("ok", "built")
+_TOLD = {"key", "template", "config", "source", "tuned", "error"}  # of a result, in the manifest
 
 
 def export(workloads: Sequence[Workload], settings: Settings, folder: Path) -> Results:
@@ -27,44 +31,43 @@ def export(workloads: Sequence[Workload], settings: Settings, folder: Path) -> R
     entries: dict[str, dict[str, Any]] = {}
     with open_pool(settings, workers=1) as pool:
         for plan in make_plans(workloads, pool.target, settings):
-            for candidate in plan.choices():
-                ((_, outcome),) = pool.measure(plan.job, [candidate], timed=False)
-                if outcome.status in ("ok", "built"):
-                    break
-            result = plan.result(candidate, outcome)
-            results.append(result)
-            if outcome.status not in ("ok", "built"):
-                continue
-            library, entry = pool.call(_link, plan.job, candidate)
-            digest = hashlib.sha256(library).hexdigest()
-            # Named by content: no user's text reaches a path, and a loaded one is never rewritten.
-            file = f"{plan.workload.key}-{digest[:12]}.so"
-            write_whole(folder / file, library)
-            told = result.model_dump(
-                include={"key", "template", "config", "source", "tuned", "error"}
-            )
-            entries[result.name] = (
-                entry
-                | told
-                | {
-                    "file": file,
-                    "sha256": digest,
-                    "machine": vars(pool.target.machine),
-                    "workload": plan.workload.to_json(),
-                }
-            )
+            candidate, outcome = _first_that_works(pool, plan)
+            results.append(result := plan.result(candidate, outcome))
+            if outcome.status in _PASSED:
+                entry = pool.call(write_library, plan.job, candidate, folder)
+                told = result.model_dump(include=_TOLD)
+                entries[result.name] = entry | told | {"workload": plan.workload.to_json()}
     if entries:
         add_to_manifest(folder, entries)
     return new_results(pool.target, settings, results)
 
 
-def _link(job: trial.Job, candidate: Candidate) -> tuple[bytes, dict[str, Any]]:
-    """In a worker: the shared library, and what the manifest says of how to call it."""
+def _first_that_works(pool: LocalPool, plan: Plan) -> tuple[Candidate, Outcome]:
+    for candidate in plan.choices():
+        ((_, outcome),) = pool.measure(plan.job, [candidate], timed=False)
+        if outcome.status in _PASSED:
+            break
+        if plan.best and candidate == plan.best.candidate:
+            logging.getLogger(__name__).warning(
+                "%r: its best logged config failed (%s: %s), so the defaults are tried instead",
+                *(plan.workload.name, outcome.status, outcome.message),
+            )
+    return candidate, outcome
+
+
+def write_library(job: trial.Job, candidate: Candidate, folder: Path) -> dict[str, Any]:
+    """In a worker. Gives what the manifest must say for the kernel to be loaded."""
     compiled = trial.compiled(job, candidate)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "kernel.so")
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "kernel.so")
         try:
             needs = job.backend.save(compiled, job.target, path)
         except RuntimeError as error:
             raise InputError(f"the C compiler could not link the kernel: {error}") from error
-        return path.read_bytes(), needs | {"signature": asdict(compiled.signature)}
+        library = path.read_bytes()
+    digest = hashlib.sha256(library).hexdigest()
+    # Named by content: no user's text reaches a path, and a loaded one is never rewritten.
+    file = f"{job.key}-{digest[:12]}.so"
+    write_whole(folder / file, library)
+    signature, machine = asdict(compiled.signature), vars(job.target.machine)
+    return needs | {"signature": signature, "file": file, "sha256": digest, "machine": machine}

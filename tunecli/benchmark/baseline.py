@@ -1,7 +1,6 @@
 """A folder of exported kernels as the base of a comparison."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from tunecli.core.machine import Target
 from tunecli.core.results import Result, Results, Timing
 from tunecli.report.verdicts import Comparison, Judgement, differences, judge
 from tunecli.runtime.library import read_manifest
+from tunecli.spec.workloads import named_by
 
 
 class Baseline:
@@ -59,7 +59,7 @@ class Baseline:
             result.verdict = judgement.verdict
         names, keys = {r.name for r in results.results}, {r.key for r in results.results}
         for name, entry in self._entries.items():
-            asked = not self._only or any(name == g or fnmatchcase(name, g) for g in self._only)
+            asked = not self._only or any(named_by(name, glob) for glob in self._only)
             if asked and name not in names and entry["key"] not in keys:
                 judgements.append(judge(self._as_result(name, None), None, self.threshold, 1))
         if not any(result.baseline or result.status != "ok" for result in results.results):

@@ -1,12 +1,10 @@
 """What runs in a benchmark's processes: checking a kernel or a peer, and timing it in turns."""
 
-import hashlib
 import math
 import pickle
 import timeit
-import uuid
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -14,6 +12,7 @@ from typing import Any
 from tunecli.core.machine import Cpu, Target
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.results import Timing
+from tunecli.exporting import write_library
 from tunecli.measure import calibration, trial
 from tunecli.measure.backend import backend_for
 from tunecli.measure.oracle import Case
@@ -112,12 +111,8 @@ def enter_candidate(job: Job, candidate: Candidate, shared: Path | None) -> Outc
 
 
 def export_candidate(job: Job, candidate: Candidate, folder: Path) -> None:
-    """As the kernel `OURS` of the folder. Each file has its own name, as the loader needs."""
-    compiled, path = trial.compiled(job, candidate), folder / f"{uuid.uuid4().hex}.so"
-    entry = job.backend.save(compiled, job.target, path)
-    entry |= {"file": path.name, "sha256": hashlib.sha256(path.read_bytes()).hexdigest()}
-    entry |= {"signature": asdict(compiled.signature), "machine": vars(job.target.machine)}
-    add_to_manifest(folder, {OURS: entry})
+    """As the kernel `OURS` of the folder."""
+    add_to_manifest(folder, {OURS: write_library(job, candidate, folder)})
 
 
 def enter_export(role: str, job: Job, folder: Path, name: str, shared: Path | None) -> Outcome:

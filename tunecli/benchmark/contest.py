@@ -91,7 +91,6 @@ class Contest:
         """With a baseline, timing goes on for a while as long as the result is `undecided`."""
         candidate, outcome = self._first_that_works()
         result = self.plan.result(candidate, outcome)
-        result.cache = self.plan.job.cache
         if outcome.status == "ok":
             entries = self._enter(candidate, outcome)
             for _ in range(_MOST_BATCHES):
