@@ -138,6 +138,8 @@ def test_a_bare_convolution_and_refusals():
         tunecli.torch.workloads(Net(), X)
     with pytest.raises(InputError, match="no convolution"):
         tunecli.torch.workloads(nn.ReLU().eval(), X)
+    with pytest.raises(InputError, match="not its shape"):
+        tunecli.torch.workloads(Net().eval(), X.shape)
 
 
 def test_results_strides_and_state_are_the_originals(pair, launches, kernels):

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import resource
 import signal
 import subprocess
@@ -11,7 +12,16 @@ import uuid
 
 import psutil
 import pytest
+import yaml
 from command_line import FAULTY, SMALL, candidates, command, logged
+from random_ops import cpu
+
+from tunecli import tuning
+from tunecli.cli.terminal import finish
+from tunecli.core.records import Outcome
+from tunecli.core.settings import Settings
+from tunecli.measure.pool import Measurer
+from tunecli.spec.workloads import workload_from
 
 
 def faulty(tunecli, faults, *args, code=0):
@@ -55,6 +65,49 @@ def test_when_all_fail_the_cause_and_the_flag_are_shown(tunecli, tmp_path):
     flags = "--timeout", "1s", "--json", "out.json"
     assert "raise --timeout" in faulty(tunecli, "hang", "tune", *flags, code=1).stderr
     assert json.loads((tmp_path / "out.json").read_text())["results"][0]["status"] == "timeout"
+
+
+class Scripted(Measurer):
+    """The first so many candidates crash, and the others take a millisecond."""
+
+    width = 2
+
+    def __init__(self, failures):
+        self.target, self.failures, self.batches = cpu(), failures, []
+
+    def measure(self, job, batch, **_):
+        self.batches.append([])
+        for candidate in batch:
+            failed = sum(map(len, self.batches)) < self.failures
+            self.batches[-1].append(failed)
+            yield candidate, Outcome("crash", message="SIGILL") if failed else Outcome("ok", (1.0,))
+
+    def race(self, job, finalists):
+        return {}, (finalists[0], Outcome("ok", (1.0,)))
+
+    def close(self):
+        pass
+
+
+def tune_scripted(measurer, folder, monkeypatch, trials):
+    monkeypatch.setattr(tuning, "open_pool", lambda settings: measurer)
+    settings = Settings(log=folder / "tuning.jsonl", trials=trials)
+    return tuning.tune([workload_from(yaml.safe_load(SMALL))], settings, lambda *_: None, 0.0)
+
+
+def test_the_search_goes_on_after_a_first_batch_that_all_failed(tmp_path, monkeypatch):
+    (result,) = tune_scripted(measurer := Scripted(9), tmp_path, monkeypatch, 20).results
+    assert all(measurer.batches[0] + measurer.batches[1])
+    assert (result.status, result.failures) == ("ok", {"crash": 9})
+    assert len(set(candidates(tmp_path))) == len(candidates(tmp_path)) == 20
+
+
+def test_a_large_space_in_which_all_fail_is_given_up(tmp_path, monkeypatch, capsys):
+    results = tune_scripted(Scripted(10_000), tmp_path, monkeypatch, 10_000)
+    assert 16 <= len(logged(tmp_path)) < 32
+    with pytest.raises(SystemExit, match="1"):
+        finish(results, None)
+    assert re.search(r"small: crash: SIGILL: .*--template", capsys.readouterr().err)
 
 
 def test_a_longer_timeout_tries_again_what_timed_out(tunecli, tmp_path):
@@ -125,6 +178,25 @@ def test_ctrl_c(tmp_path):
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 130
     assert not survivors(mark) and log_bytes(tmp_path).endswith(b"\n")
+
+
+def test_a_worker_that_dies_while_starting_is_one_message(tmp_path):
+    (tmp_path / "small.yaml").write_text(SMALL)
+    with psutil.Popen(command("show", "small.yaml"), cwd=tmp_path, stderr=subprocess.PIPE) as run:
+        wait_until(lambda: any("serve" in " ".join(c.cmdline()) for c in run.children()))
+        (worker,) = run.children()
+        wait_until(lambda: any("libtvm" in part.path for part in worker.memory_maps()))
+        worker.kill()
+        said = run.stderr.read().decode()
+        assert run.wait() == 1 and said.startswith("error: lost a worker")
+
+
+def test_export_says_when_the_best_config_no_longer_works(tunecli, tmp_path):
+    faulty(tunecli, "none", "tune")
+    log = tmp_path / "tuning.jsonl"
+    log.write_text(log.read_text().replace('"fault":"none"', '"fault":"dropped_tap"'))
+    done = faulty(tunecli, "none dropped_tap", "export", "--out", "kernels")
+    assert "best logged config failed (wrong" in done.stderr and "untuned" in done.stdout
 
 
 def test_a_full_disk_tears_one_line_and_the_next_run_goes_on(tunecli, tmp_path):

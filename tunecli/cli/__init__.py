@@ -3,17 +3,17 @@
 Commands import what they need when they run, so that `--help` and completion stay quick.
 """
 
+import io
 import logging
 import os
 import sys
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import click
 
 from tunecli import __version__
-from tunecli.core.errors import InputError
+from tunecli.core.errors import InputError, suggest
 
 _COMMANDS = (
     "tune",
@@ -35,10 +35,15 @@ class _Group(click.Group):
     """Finds each command as `command` in the module `<name>_command`."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return [n for n in _COMMANDS if (Path(__file__).parent / f"{n}_command.py").exists()]
+        return list(_COMMANDS)
 
     def get_command(self, ctx: click.Context, name: str) -> click.Command | None:
         return import_module(f"{__name__}.{name}_command").command if name in _COMMANDS else None
+
+    def resolve_command(self, ctx: click.Context, args: list[str]) -> Any:
+        if args[0] not in _COMMANDS and not ctx.resilient_parsing:
+            ctx.fail(f"No such command {args[0]!r}: {suggest(args[0], _COMMANDS)}")
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -50,6 +55,10 @@ class _Group(click.Group):
             click.echo("interrupted", err=True)
             sys.exit(130)
         except Exception as error:
+            workers = sys.modules.get("tunecli.measure.worker")
+            if workers and isinstance(error, workers.WorkerLost):  # and no candidate is to blame
+                click.echo(f"error: lost a worker: {error}. Run the command again", err=True)
+                sys.exit(1)
             plugins = sys.modules.get("tunecli.ops.plugins")
             if not (failure := plugins and plugins.plugin_failure(error)):
                 raise
@@ -62,5 +71,7 @@ class _Group(click.Group):
 def main() -> None:
     """Turn YAML workloads into checked, tuned kernels for x86 and CUDA."""
     logging.basicConfig(format="warning: %(message)s")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # as stderr does, in a locale that is not UTF-8
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A BLAS pool in this process would spin on the cores where candidates are timed.
     os.environ["OPENBLAS_NUM_THREADS"] = "1"

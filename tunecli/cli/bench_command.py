@@ -46,8 +46,6 @@ def command(
 
     With no SPEC, takes every workload in the log. An untuned workload runs its default config.
     """
-    from rich.console import Console
-
     from tunecli.benchmark import bench
     from tunecli.benchmark.baseline import Baseline
     from tunecli.core.results import write_results
@@ -58,6 +56,8 @@ def command(
     workloads, settings = options.resolve(
         specs, only, outputs=[json_path, markdown, junit], **flags
     )
+    options.warn_of_missing_log(settings)
+    options.warn_of_too_many_threads(settings)
     base = Baseline(baseline, settings.threshold, only) if baseline else None
     results = bench(
         workloads,
@@ -67,10 +67,12 @@ def command(
         processes or (_PROCESSES if json_path or baseline else 1),
         lambda result: click.echo(progress_line(result), err=True),
     )
-    print_results(results, Console())
-    comparison = base.compare(results) if base else None
-    if json_path:
-        write_results(json_path, results)
+    try:
+        comparison = base.compare(results) if base else None
+    finally:  # the timings stand even if they cannot be compared
+        if json_path:
+            write_results(json_path, results)
+        print_results(results)
     if comparison:
         click.echo()
         publish(comparison, markdown, junit)

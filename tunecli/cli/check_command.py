@@ -20,9 +20,10 @@ from tunecli.cli import options
 @options.timeout
 @options.json
 def command(samples: int, json_path: Path | None, **flags: Any) -> None:
-    """Check candidates of every template against the reference, without timing."""
+    """Check candidates of every template, without timing them."""
     from tunecli.checking import check
     from tunecli.cli import terminal
+    from tunecli.report.screen import table
     from tunecli.report.text import printable
 
     workloads, settings = options.resolve(outputs=[json_path], **flags)
@@ -45,5 +46,4 @@ def command(samples: int, json_path: Path | None, **flags: Any) -> None:
         )
     headings = ["workload", "status", "candidates", ">worst error", "templates", "default uses"]
     kept = len(headings) - (not any(row[-1] for row in rows))
-    terminal.show(terminal.table(headings[:kept], [row[:kept] for row in rows]))
-    terminal.finish(results, json_path)
+    terminal.finish(results, json_path, table(headings[:kept], [row[:kept] for row in rows]))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tunecli.cli.options import FILE, refuse_overwriting
+from tunecli.cli.options import FILE, check_outputs
 
 if TYPE_CHECKING:
     from tunecli.report.verdicts import Comparison
@@ -23,12 +23,10 @@ def gate_options(command: Any) -> Any:
 
 
 def publish(comparison: "Comparison", markdown: Path | None, junit: Path | None) -> None:
-    from rich.console import Console
-
     from tunecli.core.files import write_whole
     from tunecli.report.comparison import print_comparison, to_junit, to_markdown
 
-    print_comparison(comparison, Console())
+    print_comparison(comparison)
     for path, render in (markdown, to_markdown), (junit, to_junit):
         if path:
             write_whole(path, render(comparison))
@@ -56,7 +54,7 @@ def command(
     from tunecli.report.verdicts import compare
     from tunecli.spec.settings import load_settings
 
-    refuse_overwriting((base, new), markdown, junit)
+    check_outputs((base, new), markdown, junit)
     settings = load_settings(config, {"threshold": threshold})
     comparison = compare(read_results(base), read_results(new), settings.threshold)
     publish(comparison, markdown, junit)

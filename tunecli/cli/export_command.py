@@ -15,11 +15,14 @@ def command(out: Path, json_path: Path | None, **flags: Any) -> None:
     """Write the best kernels as a folder that tunecli.load opens."""
     from tunecli.cli import terminal
     from tunecli.exporting import export
+    from tunecli.report.screen import table
+    from tunecli.runtime.library import MANIFEST
 
-    results = export(*options.resolve(outputs=[json_path], **flags), out)
+    workloads, settings = options.resolve(outputs=[out / MANIFEST, json_path], **flags)
+    options.warn_of_missing_log(settings)
+    results = export(workloads, settings, out)
     rows = [
         [r.name, r.status, r.template, "tuned" if r.tuned else "default (untuned)"]
         for r in results.results
     ]
-    terminal.show(terminal.table(["workload", "status", "template", "config"], rows))
-    terminal.finish(results, json_path)
+    terminal.finish(results, json_path, table(["workload", "status", "template", "config"], rows))

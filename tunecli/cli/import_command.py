@@ -37,7 +37,7 @@ def command(
     shapes: tuple[str, ...],
     chains: bool,
 ) -> None:
-    """Write the workloads of an ONNX model, a benchdnn file or an AutoTVM log."""
+    """Write a workload file from ONNX, benchdnn or an AutoTVM log."""
     from tunecli.core.errors import InputError
     from tunecli.core.files import write_whole
     from tunecli.spec.importers import import_file
@@ -53,5 +53,5 @@ def command(
         click.echo(f"left out: {line}", err=True)
     written = f"Wrote {out}" if out else "Found"
     click.echo(
-        f"{written}: {imported.workloads} workloads for {imported.layers} layers", err=bool(not out)
+        f"{written}: {imported.workloads} workloads for {imported.layers} layers", err=not out
     )

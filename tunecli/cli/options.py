@@ -1,5 +1,7 @@
 """Options that several commands share. One named after a setting overrides that setting."""
 
+import logging
+import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,6 +17,8 @@ if TYPE_CHECKING:
 FILE = click.Path(dir_okay=False, path_type=Path)
 FOLDER = click.Path(file_okay=False, path_type=Path)
 
+_warn = logging.getLogger(__name__).warning
+
 log = click.option("--log", type=FILE, help="The tuning log.  [default: tuning.jsonl]")
 plugin = click.option(
     "--plugin", "plugins", type=FILE, multiple=True, help="A Python file of operators or templates."
@@ -26,8 +30,9 @@ timeout = click.option("--timeout", metavar="DURATION", help="For each phase of 
 
 def workloads(required: bool = True) -> Callable[[Any], Any]:
     """SPEC…, and the options that say which workloads to take, for which machine."""
+    usage = "SPEC..." if required else "[SPEC]..."
     decorators = [
-        click.argument("specs", metavar="SPEC...", type=FILE, nargs=-1, required=required),
+        click.argument("specs", metavar=usage, type=FILE, nargs=-1, required=required),
         click.option("--only", metavar="GLOB", multiple=True, help="Only workloads so named."),
         click.option(
             "--template", "templates", metavar="GLOB", multiple=True, help="Only these templates."
@@ -48,12 +53,36 @@ def workloads(required: bool = True) -> Callable[[Any], Any]:
     return decorate
 
 
-def refuse_overwriting(inputs: tuple[Path, ...], *outputs: Path | None) -> None:
+def check_outputs(inputs: tuple[Path, ...], *outputs: Path | None) -> None:
+    """Before any work: each output can be written, and replaces nothing that was not meant."""
     taken = [path.resolve() for path in inputs]
     for path in filter(None, outputs):
-        if path.resolve() in taken and (path.is_file() or not path.exists()):
+        if path.exists() and not path.is_file():  # /dev/stdout, a pipe
+            continue
+        if (real := path.resolve()) in taken:
             raise InputError(f"{path} is used for something else in this command: choose another")
-        taken.append(path.resolve())
+        if path.suffix.lower() in (".yaml", ".yml"):  # as in `bench --json model.yaml`
+            raise InputError(
+                f"results would be written to {path}: the option before it takes a file of its "
+                "own, as in --json results.json"
+            )
+        folder = next(parent for parent in real.parents if parent.exists())
+        if not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise InputError(f"cannot write {path}: {folder} is not a folder that may be written")
+        taken.append(real)
+
+
+def warn_of_missing_log(settings: "Settings") -> None:
+    """For commands that only read it."""
+    if "log" in settings.model_fields_set and not settings.log.exists():
+        _warn("there is no log %s, so every workload is untuned", settings.log)
+
+
+def warn_of_too_many_threads(settings: "Settings") -> None:
+    """For commands that time kernels."""
+    threads, cpus = settings.threads or 0, len(os.sched_getaffinity(0))
+    if threads > cpus and not settings.cluster:
+        _warn("--threads %d is over the %d CPUs here, so the times will mislead", threads, cpus)
 
 
 def resolve(
@@ -69,7 +98,7 @@ def resolve(
     from tunecli.spec.workloads import load_workloads, logged_workloads, select
 
     settings = load_settings(config, flags)
-    refuse_overwriting((*specs, settings.log, *settings.plugins, Path(config or "")), *outputs)
+    check_outputs((*specs, settings.log, *settings.plugins, Path(config or "")), *outputs)
     load_plugins(settings.plugins)
     found = load_workloads(specs) if specs else logged_workloads(settings.log)
     return select(found, only), settings

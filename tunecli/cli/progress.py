@@ -12,10 +12,11 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from tunecli.cli.terminal import counted, milliseconds, table
+from tunecli.cli.terminal import counted, milliseconds
 from tunecli.core.records import Record
 from tunecli.core.settings import Settings
-from tunecli.report.text import printable
+from tunecli.report.screen import table
+from tunecli.report.text import figure, printable
 from tunecli.tuner import Tuner
 
 _ROWS = 12
@@ -50,7 +51,7 @@ class Progress:
         name, time_ms = printable(tuner.plan.workload.name), milliseconds(outcome.median_ms)
         trial = f"trial {len(tuner.trials)}"
         if record.kind == "best":
-            line = f"{time_ms} with {record.candidate.template}, after {len(tuner.trials)} trials"
+            line = f"{time_ms} with {record.candidate.template}, the winner after {trial}"
         elif outcome.status == "ok" and tuner.trials_since_gain == 0:
             line = f"{trial}: {time_ms} with {record.candidate.template}, the best so far"
         elif tuner.failures[outcome.status] == 1:
@@ -74,7 +75,7 @@ class Progress:
         rows = []
         for tuner in tuners[first : first + _ROWS]:
             best_ms = tuner.best_ms if math.isfinite(tuner.best_ms) else None
-            speed = best_ms and f"{tuner.plan.workload.op.flops() / best_ms / 1e6:,.0f}"
+            speed = best_ms and figure(tuner.plan.workload.op.flops() / best_ms / 1e6)
             mark = "▶ " if tuner is current else "  "
             name, failures = mark + tuner.plan.workload.name, counted(tuner.failures)
             rows.append([name, len(tuner.trials), milliseconds(best_ms), speed, failures])

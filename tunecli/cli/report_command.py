@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tunecli.cli.options import FILE, refuse_overwriting
+from tunecli.cli.options import FILE, check_outputs
 from tunecli.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def command(
         raise InputError(f"{out}: give --format, or a name that ends in {', '.join(_SUFFIXES)}")
     if table and form not in ("csv", "json"):
         raise InputError(f"--table goes with --format csv or json, not {form}")
-    refuse_overwriting((*files, *logs, Settings().log), out)
+    check_outputs((*files, *logs, Settings().log), out)
     results = [path for path in files if path.suffix.lower() == ".json"]
     report = read_report(*(path for path in files if path not in results), *logs, results=results)
     if out:

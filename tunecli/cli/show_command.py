@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from tunecli.plan import Plan
 
 _FEW = 20  # workloads, for which more workers would take longer to start than they save
+_UNRELATED = "it computes ", "not among "  # reasons that say nothing about the workload
 
 
 @click.command("show")
@@ -18,12 +19,13 @@ _FEW = 20  # workloads, for which more workers would take longer to start than t
 @click.option("--asm", "form", flag_value="asm", help="Print its assembly instead.")
 @click.option("--source", "form", flag_value="source", help="Print its CUDA C or LLVM IR instead.")
 def command(form: str | None, **flags: Any) -> None:
-    """Validate workloads, and print their shapes, templates and best configs."""
+    """Validate workloads; print shapes, templates and best configs."""
     from tunecli.measure.pool import open_pool
     from tunecli.measure.trial import listing
     from tunecli.plan import default_of, make_plans
 
     workloads, settings = options.resolve(**flags)
+    options.warn_of_missing_log(settings)
     with open_pool(settings, workers=None if len(workloads) > _FEW else 1) as pool:
         plans = make_plans(workloads, pool.target, settings)
         if form:
@@ -52,7 +54,12 @@ def _description(plan: "Plan", chosen: "Candidate") -> str:
     ]
     for name, space in plan.spaces.items():
         rows.append((name, f"{space.size:,} configs before constraints: {', '.join(space.knobs)}"))
-    rows += [(name, f"does not apply: {reason}") for name, reason in plan.declined.items()]
+    unrelated = [name for name, why in plan.declined.items() if why.startswith(_UNRELATED)]
+    rows += [
+        (n, f"does not apply: {why}") for n, why in plan.declined.items() if n not in unrelated
+    ]
+    if unrelated:
+        rows.append(("others", f"for other operators, or not asked for: {', '.join(unrelated)}"))
     knobs = " ".join(f"{name}={value}" for name, value in chosen.config.items())
     if plan.best:
         rows.append(

@@ -24,9 +24,12 @@ def command(json_path: Path | None, **flags: Any) -> None:
     started = time.monotonic()
     from tunecli.cli import terminal
     from tunecli.cli.progress import Progress
+    from tunecli.report.screen import table
+    from tunecli.report.text import EFFECTIVE, figure
     from tunecli.tuning import tune
 
     workloads, settings = options.resolve(outputs=[json_path], **flags)
+    options.warn_of_too_many_threads(settings)
     with Progress(settings, started) as progress:
         results = tune(workloads, settings, progress, started)
     rows: list[list[object]] = []
@@ -34,14 +37,10 @@ def command(json_path: Path | None, **flags: Any) -> None:
         if not r.median_ms:
             rows.append([r.name, r.status])
             continue
-        speed = f"{(r.flops or 0) / r.median_ms / 1e6:,.0f}{'*' if r.effective else ' '}"
+        speed = figure((r.flops or 0) / r.median_ms / 1e6) + ("*" if r.effective else " ")
         gain = r.default_ms and f"{r.default_ms / r.median_ms:.2f}×"
         time_ms, error = terminal.milliseconds(r.median_ms), f"{r.error:.1e}"
         rows.append([r.name, time_ms, speed, gain, error, r.template, getattr(r, "trials", "")])
     headings = ["workload", ">time", ">GFLOP/s", ">vs default", ">error", "template", ">trials"]
-    terminal.show(terminal.table(headings, rows))
-    if any(result.effective for result in results.results):
-        terminal.show(
-            "* effective: Winograd does less arithmetic than the plain sum that is counted"
-        )
-    terminal.finish(results, json_path)
+    notes = [f"* effective: {EFFECTIVE}"] * any(result.effective for result in results.results)
+    terminal.finish(results, json_path, table(headings, rows), *notes)

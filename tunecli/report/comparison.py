@@ -5,15 +5,12 @@ from collections import Counter
 from typing import get_args
 from xml.etree import ElementTree
 
-from rich.console import Console
-from rich.text import Text
-
-from tunecli.report.bench_table import print_table
-from tunecli.report.text import figure, machine_label, markdown, printable
+from tunecli.report.screen import show, table
+from tunecli.report.text import figure, machine_label, markdown, markdown_table, printable
 from tunecli.report.verdicts import FAILING, Comparison, Judgement, Verdict
 
 _ORDER = get_args(Verdict)
-_HEADINGS = ("workload", "verdict", "base ms", "new ms", "change", "interval", "notes")
+_HEADINGS = ("workload", "verdict", ">base ms", ">new ms", ">change", ">interval", "notes")
 _STYLES = {**dict.fromkeys(FAILING, "bold red"), "inconclusive": "yellow", "faster": "green"}
 
 
@@ -42,38 +39,31 @@ def _headline(comparison: Comparison) -> str:
     return f"{'Failed' if comparison.failed else 'Passed'}: {tally}"
 
 
-def _setting(comparison: Comparison) -> str:
+def _context(comparison: Comparison) -> list[str]:
     machine = machine_label(comparison.machine, comparison.cache)
-    return f"Threshold {comparison.threshold * 100:g}%, on {machine}"
-
-
-def print_comparison(comparison: Comparison, console: Console) -> None:
-    rows = [
-        [Text(printable(cell), _STYLES.get(j.verdict, "")) for cell in _cells(j)]
-        for j in _worst_first(comparison)
-    ]
-    print_table(console, _HEADINGS, rows, left=("workload", "verdict", "notes"))
     changed = (f"Changed {change}" for change in comparison.changes)
-    for line in _setting(comparison), *changed, _headline(comparison):
-        console.print(Text(printable(line)), soft_wrap=True)
+    return [f"Threshold {comparison.threshold * 100:g}%, on {machine}", *changed]
+
+
+def print_comparison(comparison: Comparison) -> None:
+    ordered = _worst_first(comparison)
+    verdicts = table(_HEADINGS, map(_cells, ordered), [_STYLES.get(j.verdict, "") for j in ordered])
+    show(verdicts, *_context(comparison), _headline(comparison))
 
 
 def to_markdown(comparison: Comparison) -> str:
     """What needs attention stands in the open, and the unchanged are folded away."""
 
-    def table(judgements: list[Judgement]) -> list[str]:
-        rows = [_HEADINGS, ["---", "---", *["---:"] * 4, "---"]]
-        rows += [[markdown(cell) for cell in _cells(judgement)] for judgement in judgements]
-        return [*(f"| {' | '.join(row)} |" for row in rows), ""] if judgements else []
+    def listed(judgements: list[Judgement]) -> list[str]:
+        return [markdown_table(_HEADINGS, map(_cells, judgements)), ""] if judgements else []
 
     ordered = _worst_first(comparison)
     lines = [f"### Kernel timings. {_headline(comparison)}", ""]
-    lines += table([j for j in ordered if j.verdict != "unchanged"])
+    lines += listed([j for j in ordered if j.verdict != "unchanged"])
     if same := [j for j in ordered if j.verdict == "unchanged"]:
         summary = f"<details><summary>{len(same)} unchanged</summary>"
-        lines += [summary, "", *table(same), "</details>", ""]
-    changed = (f"Changed {change}" for change in comparison.changes)
-    return "\n".join([*lines, *(f"- {markdown(x)}" for x in (_setting(comparison), *changed)), ""])
+        lines += [summary, "", *listed(same), "</details>", ""]
+    return "\n".join([*lines, *(f"- {markdown(line)}" for line in _context(comparison)), ""])
 
 
 def to_junit(comparison: Comparison) -> str:

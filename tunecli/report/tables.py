@@ -8,13 +8,10 @@ from typing import Any
 import pandas as pd
 
 from tunecli.report.frames import Report, Row, peer_columns
-from tunecli.report.text import figure
+from tunecli.report.text import EFFECTIVE, figure
 
 _MESSAGE_LENGTH = 160
-_EFFECTIVE = (
-    "eff. is effective: the direct algorithm's FLOPs over the time of one that does fewer, "
-    "such as Winograd. It may pass the roofline."
-)
+_EFFECTIVE = f"eff. is effective, {EFFECTIVE}. It may pass the roofline."
 
 
 @dataclass(frozen=True)

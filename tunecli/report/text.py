@@ -2,12 +2,22 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _MARKDOWN = re.compile(r"[\\`*\[\]|~$@#:]|(?<![^\W_])_|_(?![^\W_])")
 _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;"})
+_LEAVE_IT_OUT = "`tunecli check` shows which templates work, and --template keeps to those"
+_REMEDIES = {
+    "timeout": "raise --timeout",
+    "inaccurate": "raise the workload's tolerance, or pick a more exact --template",
+    "out_of_memory": "lower the setting `workers`, or tune a smaller workload",
+    "untuned": "raise --time or --trials",
+    **dict.fromkeys(("wrong", "rejected", "build_error", "run_error", "crash"), _LEAVE_IT_OUT),
+}
+
+EFFECTIVE = "the direct algorithm's FLOPs over the time of one that does fewer, such as Winograd"
 
 
 def printable(text: str) -> str:
@@ -18,6 +28,19 @@ def printable(text: str) -> str:
 def markdown(text: str) -> str:
     """For a table cell or a sentence: no markup, HTML or column break."""
     return _MARKDOWN.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
+
+
+def markdown_table(
+    headings: Sequence[str], rows: Iterable[Sequence[str]], total: Sequence[str] | None = None
+) -> str:
+    """A heading that starts with ">" is over figures."""
+    lines = [
+        [markdown(heading.removeprefix(">")) for heading in headings],
+        ["---:" if heading.startswith(">") else "---" for heading in headings],
+        *([markdown(cell) for cell in row] for row in rows),
+        *([[cell and f"**{markdown(cell)}**" for cell in total]] if total else []),
+    ]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def spreadsheet(text: str) -> str:
@@ -35,6 +58,11 @@ def machine_label(machine: Mapping[str, Any], cache: str) -> str:
         parts.append(f"{threads} thread{'s' * (threads != 1)}")
     parts += [tvm and f"TVM {tvm}", cache and f"{cache} cache"]
     return ", ".join(str(part) for part in parts if part)
+
+
+def failure(status: str, *causes: str | None) -> str:
+    """Why a workload failed, and the flag or key that may help."""
+    return ": ".join(filter(None, [status, *causes, _REMEDIES.get(status)]))
 
 
 def figure(value: float) -> str:

@@ -24,6 +24,10 @@ __all__ = ["Accelerated", "accelerate", "workloads"]
 
 
 def _arguments(example: Any) -> tuple[Any, ...]:
+    if isinstance(example, tuple) and all(isinstance(size, int) for size in example):
+        raise InputError(
+            f"the example is an input, not its shape: give torch.randn{tuple(example)}"
+        )
     return example if isinstance(example, tuple) else (example,)
 
 
