@@ -17,7 +17,11 @@ from tunecli.spec.workloads import load_workloads
 pytestmark = pytest.mark.skipif(not peer_checks.installed(), reason="needs the peers extra")
 
 CONV = {"op": "conv2d", "layout": "NHWC", "input": [1, 9, 8, 16], "out_channels": 16, "kernel": 3}
-NO_PEER = {"gaussian_map", "multibox_prior", "multibox_decode"}
+# The files in ops/ whose operators some peer has. Any other must be reported as unsupported.
+OFFERED = (
+    "chain conv conv_gradient crop deformable elementwise grid_sample matmul movement pooling "
+    "resize roi"
+).split()
 ONNX_ONLY = {"crop_and_resize", "roi_pool", "roi_align", "deformable_conv2d"}
 TORCH_ONLY = ("backward_weight", "_backward", "dilate", "strided_set", "sinc")
 
@@ -46,9 +50,10 @@ def ask(tmp_path_factory):
 )
 def test_every_operator_has_the_peers_that_offer_it(ask, workload):
     op = workload.op
+    offered = type(op).__module__.rpartition(".")[2] in OFFERED
     expected = {
-        "torch": op.op not in NO_PEER | ONNX_ONLY,
-        "onnxruntime": op.op not in NO_PEER and not op.op.endswith(TORCH_ONLY),
+        "torch": offered and op.op not in ONNX_ONLY,
+        "onnxruntime": offered and not op.op.endswith(TORCH_ONLY),
     }
     for name, has in expected.items():
         found = ask(name, op)
