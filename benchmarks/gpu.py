@@ -10,7 +10,7 @@ import statistics
 import subprocess
 import sys
 import time
-from functools import partial
+from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
 
@@ -22,7 +22,7 @@ DTYPES = ("float32", "float16")
 
 
 def class_of(entry: dict) -> str:
-    return entry["name"].rpartition(".")[0]
+    return entry["name"].rpartition(".")[0] or entry["name"]
 
 
 def cut(every: int) -> list[dict]:
@@ -44,6 +44,7 @@ def run(*words: object) -> int:
     return status
 
 
+@cache
 def copy_ms(size: int) -> float:
     """To read half so many bytes and write the other half: by the driver, or a faster kernel."""
     from tunecli.core.records import Candidate
