@@ -170,3 +170,12 @@ def test_a_second_export_keeps_the_other_kernels(folder, tmp_path):
     shutil.copytree(folder, tmp_path / "kernels")
     run(tmp_path, "export", "small.yaml", "--out", "kernels")
     assert set(tunecli.load(tmp_path / "kernels")) == {*tunecli.load(folder), "small"}
+
+
+def test_a_torch_tensor_that_is_negated_lazily(plain):
+    torch = pytest.importorskip("torch")
+    conv, x, expected = plain
+    conv(torch.from_numpy(x))
+    out = torch._neg_view(torch.empty(expected.shape))
+    conv(torch._neg_view(torch.from_numpy(-x)), out=out)
+    assert_close(out.resolve_neg(), expected)

@@ -21,6 +21,7 @@ from tunecli.ops.base import widened
 from tunecli.runtime.kernel import Kernel
 from tunecli.runtime.threads import pool
 from tunecli.spec.workloads import load_workloads
+from tunecli.templates import templates
 
 KINDS = ["", "_transpose", "_backward_data", "_backward_weight", "chain", "matmul"]
 SOAK = int(os.environ.get("TUNECLI_SOAK", "40"))
@@ -189,7 +190,24 @@ def test_soak_between_guard_pages(seed):
     op, target = random_op(rng), random_cpu(rng)
     spaces = spaces_for(op, target)
     template = rng.choices(list(spaces), [0.1 if "generic" in name else 1 for name in spaces])[0]
-    config, (tensor,) = spaces[template].sample(rng), op.outputs()
+    assert_right_between_guard_pages(op, template, spaces[template].sample(rng), target)
+
+
+@pytest.mark.parametrize("seed", range(SOAK // 8))
+def test_soak_of_paired_products(seed):
+    """Few random layers are wide enough for them, and only AMD's cores are offered them."""
+    rng = random.Random(f"paired{seed}")
+    target = cpu(rng.choice(["x86:znver3", "x86:znver4"]), rng.choice([1, 2, 3]))
+    if not target.runnable:
+        pytest.skip("this CPU lacks the instructions")
+    while templates("x86")["x86.paired"].declines(op := random_op(rng), target):
+        pass
+    config = spaces_for(op, target)["x86.paired"].sample(rng)
+    assert_right_between_guard_pages(op, "x86.paired", config, target)
+
+
+def assert_right_between_guard_pages(op, template, config, target):
+    (tensor,) = op.outputs()
     for at_end, case in enumerate(make_cases(op)):
         inputs = {name: fenced_copy(array, at_end) for name, array in case.inputs.items()}
         out = np.full(tensor.shape, poison(tensor.dtype), numpy_dtype(tensor.dtype))

@@ -37,7 +37,7 @@ class Slot:
             and value.shape == self.shape
             and self.holds(value)
             and value.is_contiguous()
-            and not value.requires_grad
+            and not (value.requires_grad or value.is_neg())
         )
 
     def holds(self, tensor: Any) -> bool:
@@ -121,11 +121,11 @@ def dense_and_apart(inputs: Sequence[Any], out: Any) -> bool:
         return False
     start, size = out.data_ptr(), out.nbytes
     for x in inputs:
-        if type(x) is not kind or not (x.is_cpu and x.is_contiguous()):
+        if type(x) is not kind or not (x.is_cpu and x.is_contiguous()) or x.is_neg():
             return False
         if -x.nbytes < x.data_ptr() - start < size:
             return False
-    return out.is_contiguous()
+    return out.is_contiguous() and not out.is_neg()
 
 
 def assign(out: Any, result: Any) -> None:
