@@ -47,6 +47,7 @@ def hard_inputs(rng, x, w):
     yield "huge inputs", x * 1e25, w * 1e-8
     yield "channels that the weights even out", x * spread, w / spread[:, None]
     yield "outputs of all sizes", x, w * spread
+    yield "one huge weight", x, w * np.where(np.arange(w.size).reshape(w.shape) == 7, 1e6, 1)
     yield (
         "heavy tails",
         x * np.exp(rng.normal(0, 1.5, x.shape)),
@@ -69,7 +70,7 @@ def test_every_output_channel_is_within_the_tolerance(kind, target):
     op, rng = layer(kind), np.random.default_rng(0)
     for name, x, w in hard_inputs(rng, *(rng.normal(size=t.shape) for t in op.inputs())):
         got, wanted = (y.reshape(-1, y.shape[-1]) for y in run(op, target, x, w))
-        if name == "outputs of all sizes":
+        if name in ("outputs of all sizes", "one huge weight"):
             got, wanted = got / wanted.std(0), wanted / wanted.std(0)
         error = np.linalg.norm(got - wanted) / np.linalg.norm(wanted)
         assert error < op.default_tolerance(), name
@@ -79,6 +80,7 @@ def test_zeros_stay_zeros_and_what_is_not_finite_stays_in_its_pixel(target):
     op, rng = layer("pointwise", 64), np.random.default_rng(0)
     x, w = (rng.normal(size=t.shape) for t in op.inputs())
     x[0, 0, 0], x[0, 1, 1, 5], x[0, 2, 2, 6], w[..., 3] = 0, np.inf, np.nan, 0
+    w[..., 9, 10], w[..., 11, 12] = np.inf, np.nan
     got, wanted = run(op, target, x, w)
     np.testing.assert_array_equal(got == 0, wanted == 0)
     np.testing.assert_allclose(got, wanted, atol=1e-4)
@@ -106,3 +108,12 @@ def test_a_mean_that_many_channels_share_does_not_pile_up(weights, target):
     )
     got, wanted = run(op, target, x + 10, w)
     assert np.linalg.norm(got - wanted) < 0.7 * op.default_tolerance() * np.linalg.norm(wanted)
+
+
+@pytest.mark.parametrize(("layout", "shape"), [("NHWC", [2, 7, 9, 48]), ("NCHW", [1, 32, 9, 7])])
+def test_deformable(layout, shape, target):
+    keys = {"out_channels": 41, "kernel": 3, "padding": 1, "offset_groups": 2, "mask": True}
+    op = make_op(op="deformable_conv2d", layout=layout, input=shape, bias=True, **keys)
+    space = spaces_for(op, target)["x86.deformable_paired"]
+    for config in space.default, space.sample(random.Random(0)):
+        assert checked(op, "x86.deformable_paired", config, target).status == "ok", config

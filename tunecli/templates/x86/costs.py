@@ -55,8 +55,3 @@ def estimate(
         "compute_ms": compute_cycles / CYCLES_PER_MS,
         "memory_ms": memory_cycles / CYCLES_PER_MS,
     }
-
-
-def has_adders(cpu: Cpu) -> bool:
-    """Whether two vector additions can start in the same cycle as two multiply-adds."""
-    return cpu.machine.arch.startswith("znver") and cpu.machine.arch not in ("znver1", "znver2")

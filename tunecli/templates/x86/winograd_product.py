@@ -17,8 +17,10 @@ import numpy as np
 
 from tunecli.templates.tir import Expr, Memory, Variable, ceil_div, ravel
 from tunecli.templates.x86.frame import Function
-from tunecli.templates.x86.multiply import RegisterTile, panel_widths, unrolled
+from tunecli.templates.x86.multiply import Loader, RegisterTile, panel_widths, unrolled
 from tunecli.templates.x86.winograd_plan import WinogradPlan
+
+Operands = Callable[[Expr], list[tuple[Loader, Loader]]]  # a step's loaders, for each tile
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ class Product:
                 for r in range(plan.rows):
                     f.prefetch(left, r * plan.tile_size + plan.span * lanes, level=2)
 
-            def operands(c: Expr) -> list[tuple[Callable, Callable]]:
+            def operands(c: Expr) -> list[tuple[Loader, Loader]]:
                 if fetches:
                     for line in range(ceil_div(width, 16 * plan.usual_block * passes)):
                         f.prefetch(self.u, ahead.value + line * 16)
@@ -161,13 +163,8 @@ class Product:
             self._steps(count, tiles, operands)
         return tiles
 
-    def _steps(
-        self,
-        count: Expr,
-        tiles: Sequence[RegisterTile],
-        operands: Callable[[Expr], list[tuple[Callable, Callable]]],
-    ) -> None:
-        """The steps within one vector of V. `operands` gives a step's loaders for each tile."""
+    def _steps(self, count: Expr, tiles: Sequence[RegisterTile], operands: Operands) -> None:
+        """The steps within one vector of V."""
         unroll = self.plan.unroll
         for c in unrolled(self.f, count, unroll, self.plan.layer.in_channels % unroll == 0):
             for tile, loaders in zip(tiles, operands(c), strict=True):

@@ -10,7 +10,7 @@ from tunecli.ops.layer import Layer, Window
 from tunecli.templates import bilinear
 from tunecli.templates.bilinear import MAX_POINTS
 from tunecli.templates.tir import ceil_div
-from tunecli.templates.x86 import costs
+from tunecli.templates.x86 import costs, pairing
 from tunecli.templates.x86.algorithm import image_bytes
 from tunecli.templates.x86.multiply import add_register_tile, busiest, panel_cycles
 from tunecli.templates.x86.transforms import transform_cycles
@@ -73,7 +73,7 @@ def add_knobs(space: Space, layer: Layer, cpu: Cpu, paired: bool) -> None:
     fans = math.prod(w.stride for w in layer.windows if w.transposed)
     columns = fans * ceil_div(layer.out_channels, lanes_of(cpu, "float32"))
     most_rows = min(16, layer.batch * math.prod(layer.out_size))
-    add_register_tile(space, cpu, most_rows, columns, *(4, 2) * paired)
+    add_register_tile(space, cpu, most_rows, columns, **(pairing.REGISTERS if paired else {}))
     space.knob("block", [1, 2, 3, 4, 6, 8, 12, 16, 24, 48])
     space.knob("parallel", ["tiles", "channels", "stages"][: 3 - paired if cpu.threads > 1 else 1])
     space.knob("prefetch", PREFETCH, "images")
@@ -124,15 +124,14 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     in_vectors = layer.groups * plan.terms * plan.in_vectors
     out_vectors = layer.groups * plan.columns
 
-    step = panel_cycles(plan.rows, plan.columns, plan.vectors)
-    step += plan.panels * 0.3 / (4 if plan.paired else plan.unroll)
+    per_step = pairing.step_cycles if plan.paired else panel_cycles
+    step = per_step(plan.rows, plan.columns, plan.vectors)
+    step += plan.panels * 0.3 / (5 if plan.paired else plan.unroll)
     if plan.span > 1:  # per point: two share a step, with the work of making their weights
         pair = max(
             plan.rows + plan.planes / 3, (2 * plan.rows / plan.vectors + plan.planes + 1) / 2
         )
         step = plan.columns * (pair * 1.08 + 0.1) / 2 * (1.15 if sums < 6 else 1)
-    if plan.paired:
-        step = 0.8 * step + 0.03 * plan.panels * (plan.rows + plan.vectors)
     step *= 1 + 0.08 * (plan.vectors == 1 and plan.span == 1) + 0.005 * plan.fetches("weights")
     overhead = plan.chunks * (plan.rows * plan.columns + 20 * plan.panels)
     overhead += plan.terms * plan.in_vectors * plan.panels * 4
