@@ -49,6 +49,13 @@ class RecordedSpace(Space):
             self._around[own] = [self.rows[other]["config"] for other in nearest[1:]]
         return iter(self._around[own])
 
+    def champions(self, count):
+        configs = [config for config in self.grid() if "variant" in self.derived(config)]
+        found = {}
+        for config in sorted(configs, key=self.estimate_ms):
+            found.setdefault(self.derived(config)["variant"], config)
+        return list(found.values())[:count]
+
     def descend(self, config):
         better = min([config, *self.neighbours(config)], key=lambda c: self.estimate_ms(c) or 0)
         return config if better == config else self.descend(better)

@@ -142,3 +142,16 @@ def test_a_chain_can_be_listed_and_sampled():
     spaces = {"x86.chain": spaces_for(op)["x86.chain"]}
     for make in GridSearch, RandomSearch:
         assert run(make(spaces, 0), lambda _: 1.0, 12) == 1.0
+
+
+def test_a_variants_champion_has_the_other_knobs_that_suit_it():
+    space = Space()
+    space.knob("tile", [2, 4, 6])
+    space.knob("rows", range(1, 9))
+    space.model(
+        lambda c: {"variant": c["tile"], "estimate_ms": 20 + c["tile"] + abs(c["rows"] - c["tile"])}
+    )
+    assert space.champions(3) == [{"tile": n, "rows": n} for n in (2, 4, 6)]
+    strategy = guided({"t": space}, 0)
+    run(strategy, lambda candidate: 1.0, 12)
+    assert Candidate("t", {"tile": 6, "rows": 6}) in strategy.times

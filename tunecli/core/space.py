@@ -154,10 +154,11 @@ class Space:
 
         return extended(self._start, list(self._parts.items()))
 
-    def descend(self, *starts: Config) -> Config:
+    def descend(self, *starts: Config, variant: float | None = None) -> Config:
         """The best config reached from valid ones by moves that lower the estimate.
 
-        After each round of moves, only the better half of the descents goes on.
+        After each round of moves, only the better half of the descents goes on. It keeps to
+        one `variant` if that is given, and else to the preferences.
         """
         if self.estimate_ms(starts[0]) is None:
             return starts[0]
@@ -168,6 +169,9 @@ class Space:
             config = dict(zip(names, values))  # noqa: B905
             if self.violated(config):
                 return math.inf
+            if variant is not None:
+                derived = self.derived(config)
+                return derived["estimate_ms"] if derived["variant"] == variant else math.inf
             unmet = sum(not holds(config) for holds in self._preferences)
             return (self.estimate_ms(config) or math.inf) * (1 + unmet)
 
@@ -196,6 +200,30 @@ class Space:
         if not valid:
             raise ValueError(f"no config meets the constraint: {self.violated(self._start)}")
         return self.descend(*valid)
+
+    def champions(self, count: int) -> list[Config]:
+        """The best config by the estimate of each of so many variants, from the default's outward.
+
+        A neighbour in another variant keeps knobs that suited this one, and so looks too slow.
+        """
+        found: dict[float, Config] = {}
+        waiting: dict[float, tuple[float, Config]] = {}
+
+        def note(configs: Iterable[Config]) -> None:
+            for config in configs:
+                derived = self.derived(config)
+                variant, estimate_ms = derived["variant"], derived["estimate_ms"]
+                if variant not in found and estimate_ms < waiting.get(variant, (math.inf,))[0]:
+                    waiting[variant] = estimate_ms, config
+
+        if "variant" in self.derived(self.default) and not self._parts:
+            starts = (self._start | values for values in self._other_starts)
+            note([self.default, *filter(self.holds, starts)])
+        while waiting and len(found) < count:
+            variant = min(waiting, key=lambda key: waiting[key][0])
+            found[variant] = self.descend(waiting.pop(variant)[1], variant=variant)
+            note(self.neighbours(found[variant]))
+        return list(found.values())
 
     @cached_property
     def _moves(self) -> list[tuple[str, ...]]:

@@ -16,6 +16,9 @@ from tunecli.search.strategies import Strategy
 
 _LEADERS = 3  # whose neighbours are considered
 _DESCENTS = 6  # from random starts, in each promising template
+_VARIANTS = 24  # of each template, whose champions are found
+_CLOSE = 1.35  # times the lowest estimate, within which a champion deserves a trial
+_EXPLORING = 3  # one pick in so many is a champion, while any is untried
 _SHORTLIST = 400
 _DOUBT = 0.10  # how far off a prediction may be, per knob value that was never tried
 _DOUBT_PER_MISS = 0.3  # or more, where the estimate has been far off
@@ -76,12 +79,26 @@ class GuidedSearch(Strategy):
         return self._around[candidate]
 
     @cached_property
+    def _champions(self) -> list[Candidate]:
+        """Of the variants that the estimate cannot tell from the best, the most promising first."""
+        limit_ms = _CLOSE * self._lowest_ms
+        found = [
+            Candidate(name, config)
+            for name, space in self.spaces.items()
+            if self._describe(Candidate(name, space.default))[1] < limit_ms
+            for config in space.champions(_VARIANTS)
+        ]
+        close = (candidate for candidate in found if self._describe(candidate)[1] < limit_ms)
+        return sorted(close, key=lambda candidate: self._describe(candidate)[1])
+
+    @cached_property
     def _shortlist(self) -> list[Candidate]:
         """The configs around the estimate's local minima."""
         found: dict[Candidate, None] = {}
         for name, space in self.spaces.items():
             minima = [space.default]
-            if self._describe(Candidate(name, space.default))[1] < 2 * self._lowest_ms:
+            unmapped = all(champion.template != name for champion in self._champions)
+            if unmapped and self._describe(Candidate(name, space.default))[1] < 2 * self._lowest_ms:
                 minima += [space.descend(space.sample(self.rng)) for _ in range(_DESCENTS)]
             for config in minima:
                 centre = Candidate(name, config)
@@ -102,7 +119,7 @@ class GuidedSearch(Strategy):
     def _pool(self) -> list[Candidate]:
         # Without an estimate there is no shortlist to speak of, so chance must offer more.
         draws = 16 if all(s.estimate_ms(s.default) for s in self.spaces.values()) else 128
-        sources = self._shortlist, self._around_leaders(), self._drawn(draws)
+        sources = self._champions, self._shortlist, self._around_leaders(), self._drawn(draws)
         distinct = {self._effect(c): c for c in itertools.chain(*sources, self._studied)}
         return [candidate for candidate in distinct.values() if candidate not in self.times]
 
@@ -131,9 +148,13 @@ class GuidedSearch(Strategy):
         tried = np.array([self._tried[trait] for trait in numbers], float)
         score, picks = np.log(predicted), []
         doubt = max(_DOUBT, _DOUBT_PER_MISS * float(np.std(self._misses or [0])))
-        for _ in range(min(count, len(pool))):
+        champions = set(self._champions)
+        untried = np.array([candidate in champions for candidate in pool])
+        for turn in range(min(count, len(pool))):
             bonus = self._noise.normal(0, doubt / np.sqrt(1 + 3 * tried))
-            best = int(np.argmin(score + has @ bonus))
+            exploring = turn % _EXPLORING == 1 and untried.any()
+            best = int(np.argmin(np.where(untried | (not exploring), score + has @ bonus, np.inf)))
+            untried[best] = False
             picks.append(pool[best])
             self._predicted[pool[best]] = float(predicted[best])
             score[best] = np.inf

@@ -24,7 +24,7 @@ def stream_cycles(cpu: Cpu, moved_bytes: float, own_bytes: float, all_bytes: flo
     """For one core to move `moved_bytes`, cycling through `own_bytes` of all cores' `all_bytes`."""
     if own_bytes < 0.7 * cpu.l1_bytes:
         return 0.0
-    past_l3 = min(1.0, max(0.0, all_bytes / cpu.l3_bytes - 0.3))
+    past_l3 = min(1.0, max(0.0, 1.4 * (all_bytes / cpu.l3_bytes - 0.5)))
     slower = 1 / 22 - 1 / 48 + past_l3 * (1 / 9 - 1 / 22)
     return moved_bytes * (1 / 48 + past_l2(cpu, own_bytes) * slower)
 

@@ -80,6 +80,7 @@ def add_knobs(space: Space, layer: Layer, cpu: Cpu, paired: bool) -> None:
     space.couple("block", "parallel")
     steps = layer.taps * ceil_div(layer.in_channels, 16) * 16
     space.knob("depth", [n for n in (16, 32, 64, 128, 256) if n < 2 * steps], 64)
+    space.couple("vectors", "depth")  # their product is what must stay in L1
     space.knob("unroll", [1] if paired else [1, 2, 4], 2)
     space.knob("late", [False] if paired else [False, True])
 
@@ -169,7 +170,7 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     cycles += 0.5 * transforms + carry
     cycles += 1.5 * launches * costs.LAUNCH_CYCLES + costs.packing_cycles(layer, weights)
     if plan.parallel == "stages":  # much of the workspace then comes from other cores' caches
-        cycles += 6 * workspace / 64
+        cycles += 8 * workspace / 64
     elif plan.parallel == "channels":  # neighbouring lines of the output go to different cores
         cycles += 8 * tiles * outs * out_vectors * math.prod(len(axis.a) for axis in plan.axes)
     return {
