@@ -148,9 +148,10 @@ class Tuner:
         if not (finalists := self.finalists):
             return 0.0
         seconds = [self.trials[c].outcome.seconds for c in finalists if c in self.trials]
-        rebuilt = 0.0 if self.plan.target.kind == "cuda" else 0.7  # CUDA's pool keeps its kernels
+        # CUDA's pool keeps its kernels, but each turn waits behind a held stream.
+        rebuilt, turns_s = (0.0, 0.22) if self.plan.target.kind == "cuda" else (0.7, 0.07)
         each = [
-            s.get("check", 0) + s.get("build", 0) * rebuilt + 0.07 + self.best_ms / 40
+            s.get("check", 0) + s.get("build", 0) * rebuilt + turns_s + self.best_ms / 40
             for s in seconds
         ]
         return 0.2 + 1.2 * sum(each) * (len(each) > 1)
