@@ -75,7 +75,9 @@ def add_knobs(space: Space, layer: Layer, cpu: Cpu, paired: bool) -> None:
     most_rows = min(16, layer.batch * math.prod(layer.out_size))
     add_register_tile(space, cpu, most_rows, columns, **(pairing.REGISTERS if paired else {}))
     space.knob("block", [1, 2, 3, 4, 6, 8, 12, 16, 24, 48])
-    space.knob("parallel", ["tiles", "channels", "stages"][: 3 - paired if cpu.threads > 1 else 1])
+    # Stages pass the workspace between cores. On two that gains a few per cent at best, and costs
+    # up to half whenever they do not share an L3.
+    space.knob("parallel", ["tiles", "channels", "stages"][: min(cpu.threads, 3 - paired)])
     space.knob("prefetch", PREFETCH, "images")
     space.couple("block", "parallel")
     steps = layer.taps * ceil_div(layer.in_channels, 16) * 16
@@ -96,7 +98,7 @@ def add_knobs(space: Space, layer: Layer, cpu: Cpu, paired: bool) -> None:
     # Untransformed, it is always exact enough.
     space.also_start(**{f"piece_{c}": space.knobs[f"piece_{c}"][-1] for c in tiles})
     # Larger tiles need a shorter sum to stay within the tolerance, and few tiles need `late`.
-    for size, width, depth in (2, 2, 64), (4, 4, 64), (4, 7, 32), (7, 7, 32):
+    for size, width, depth in (2, 2, 64), (4, 4, 64), (4, 7, 32), (7, 7, 32), (3, 4, 16):
         start = {
             f"tile_{c}": max(t for t in choices if t <= (width if c == "w" else size))
             for c, choices in tiles.items()
