@@ -150,8 +150,8 @@ class Plan:
         """What to run, in order of preference: the best logged config, then the defaults."""
         return list(dict.fromkeys([*([self.best.candidate] if self.best else []), *self.defaults]))
 
-    def result(self, candidate: Candidate | None, outcome: Outcome) -> Result:
-        """The workload's entry in a `--json` file."""
+    def result(self, candidate: Candidate | None, outcome: Outcome, won: bool = False) -> Result:
+        """The workload's entry in a `--json` file. `won`: the caller knows that it is the best."""
         workload = self.workload
         template = self.templates[candidate.template] if candidate else None
         return Result(
@@ -166,7 +166,7 @@ class Plan:
             count=workload.count,
             flops=workload.op.flops(),
             bytes=workload.op.moved_bytes(),
-            tuned=bool(self.best and self.best.candidate == candidate),
+            tuned=won or bool(self.best and self.best.candidate == candidate),
             template=candidate.template if candidate else None,
             config=candidate.config if candidate else None,
             source=self.sources[candidate.template] if candidate else None,

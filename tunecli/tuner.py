@@ -212,12 +212,12 @@ class Tuner:
             commonest = Counter(outcome.status for outcome in failed).most_common(1)[0][0]
             return self.plan.result(None, next(o for o in failed if o.status == commonest))
         best = standing[0]
-        result = self.plan.result(best.candidate, best.outcome)
+        result = self.plan.result(best.candidate, best.outcome, won=True)
         # The gain is from one round, where both met the same machine.
         default = next((r for r in self._timings() if r.default), None)
         own = next((r for r in self._timings() if r.candidate == best.candidate), best)
         if default and default.outcome.median_ms and (own_ms := own.outcome.median_ms):
             result.default_ms = default.outcome.median_ms / own_ms * (result.median_ms or own_ms)
         return result.model_copy(
-            update={"trials": len(self.trials), "failures": dict(self.failures), "tuned": True}
+            update={"trials": len(self.trials), "failures": dict(self.failures)}
         )

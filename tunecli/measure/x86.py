@@ -27,6 +27,7 @@ from tunecli.core.machine import (
 from tunecli.core.records import Cache
 from tunecli.core.tensors import Signature
 from tunecli.measure.backend import Backend, Compiled
+from tunecli.measure.calibration import beyond_caches
 from tunecli.runtime.kernel import Kernel
 from tunecli.templates.base import Program
 from tunecli.templates.x86.frame import PIPELINE, cache_sweep
@@ -121,7 +122,7 @@ backend = X86()
 @cache
 def _evictor(cpu: Cpu) -> Callable[[], None]:
     """A call that pushes everything else out of the caches of all the kernel's cores."""
-    size = 2 * (cpu.l3_bytes + cpu.threads * cpu.l2_bytes)
+    size = beyond_caches(cpu)
     module = backend.compile(cache_sweep(cpu, size), cpu).module
     kernel = Kernel(module, Signature((), (), managed=True), cpu.threads)
     main, memory = module["main"], kernel.allocate(size)
