@@ -15,7 +15,7 @@ from distributed import Client
 
 from tunecli.core.settings import Settings
 from tunecli.spec.workloads import load_workloads, select
-from tunecli.tuning import tune
+from tunecli.tuning.run import tune
 
 TRIALS, WARM_UP = 100, 10
 

@@ -17,11 +17,11 @@ from dataclasses import replace
 from itertools import permutations
 from pathlib import Path
 
-from tunecli.benchmark import bench
-from tunecli.benchmark.baseline import Baseline
+from tunecli.bench.baseline import Baseline
+from tunecli.bench.run import bench
+from tunecli.commands.export import export
 from tunecli.core.results import write_results
 from tunecli.core.settings import Settings
-from tunecli.exporting import export
 from tunecli.report.verdicts import judge
 from tunecli.spec.workloads import workload_from
 

@@ -3,7 +3,7 @@
 from time import perf_counter
 from types import SimpleNamespace
 
-from tunecli.benchmark import contenders
+from tunecli.bench import contenders
 
 SLOWDOWN = 0.15
 _enter = contenders._enter

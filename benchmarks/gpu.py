@@ -49,9 +49,9 @@ def copy_ms(size: int) -> float:
     """To read half so many bytes and write the other half: by the driver, or a faster kernel."""
     from tunecli.core.records import Candidate
     from tunecli.measure import trial
-    from tunecli.measure.backend import describe
-    from tunecli.ops.movement import Pad
+    from tunecli.ops.tensor.movement import Pad
     from tunecli.runtime.cuda import DeviceArray, driver
+    from tunecli.targets.backend import describe
 
     op = Pad(op="pad", input=(max(1, size // 8 // 1024), 1024), padding=0)
     job = trial.Job(op, op.key, 0.0, describe("cuda", None))
@@ -113,7 +113,9 @@ def main(spec: Path | None, out: Path, every: int, trials: int, tests: bool, cop
     common = spec.absolute(), "--target", "cuda", "--log", out / "tuning.jsonl"
     statuses = []
     if tests:
-        statuses.append(run("pytest", "tests/cuda", "-q", "-n", "auto", "--maxprocesses", 12))
+        statuses.append(
+            run("pytest", "tests/templates/cuda", "-q", "-n", "auto", "--maxprocesses", 12)
+        )
     if trials:
         statuses.append(run("tunecli", "tune", *common, "--trials", trials))
     beside = "--against", "torch", "--processes", 1, "--json", timings

@@ -22,10 +22,10 @@ from tunecli.core.log import read_records
 from tunecli.core.machine import usable_cores
 from tunecli.core.settings import Settings
 from tunecli.measure import trial
-from tunecli.measure.backend import describe
 from tunecli.ops.workload import Workload
-from tunecli.plan import make_plans
 from tunecli.spec.workloads import load_workloads, select
+from tunecli.targets.backend import describe
+from tunecli.tuning.plan import make_plans
 
 os.environ["TVM_NUM_THREADS"] = str(usable_cores())  # TVM's own default is half of them
 

@@ -15,13 +15,13 @@ from pathlib import Path
 
 import numpy as np
 
-from tunecli.benchmark import contenders
-from tunecli.benchmark.stage import Stage
+from tunecli.bench import contenders
+from tunecli.bench.stage import Stage
 from tunecli.core.tensors import Tensor
-from tunecli.measure.backend import describe
 from tunecli.measure.worker import Worker
 from tunecli.peers import PEERS
 from tunecli.peers.base import aligned
+from tunecli.targets.backend import describe
 
 NAMES = ("r3d_18", "unet3d", "resnet18")
 TOLERANCE = 1e-4  # of a whole network, against PyTorch's plain layers

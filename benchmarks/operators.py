@@ -20,10 +20,10 @@ import numpy as np
 from tunecli.core.records import Candidate
 from tunecli.core.settings import Settings
 from tunecli.measure import trial
-from tunecli.measure.backend import describe
-from tunecli.ops.movement import Pad
-from tunecli.plan import make_plans
+from tunecli.ops.tensor.movement import Pad
 from tunecli.spec.workloads import load_workloads, select
+from tunecli.targets.backend import describe
+from tunecli.tuning.plan import make_plans
 
 ROUNDS, TURN_MS, LINE = 5, 3, 1024
 

@@ -26,9 +26,9 @@ import tunecli
 from tunecli.core import log
 from tunecli.core.records import Candidate, Outcome, Record
 from tunecli.core.settings import Settings
-from tunecli.measure.pool import open_pool
-from tunecli.plan import Plan
+from tunecli.measure.local import open_pool
 from tunecli.spec.workloads import load_workloads
+from tunecli.tuning.plan import Plan
 
 TRIALS = 500  # of each workload in a made-up log
 

@@ -17,10 +17,11 @@ import click
 
 from tunecli.core.records import Candidate
 from tunecli.core.settings import Settings
-from tunecli.measure.pool import Measurer, open_pool
-from tunecli.plan import Plan, make_plans
-from tunecli.search.strategies import RandomSearch
+from tunecli.measure.local import open_pool
+from tunecli.measure.pool import Measurer
 from tunecli.spec.workloads import load_workloads, select
+from tunecli.tuning.plan import Plan, make_plans
+from tunecli.tuning.search.strategies import RandomSearch
 
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "tests"))

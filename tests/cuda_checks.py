@@ -10,8 +10,8 @@ from random_ops import checked, job_for, make_op
 
 from tunecli.core.records import HEADROOM, Candidate
 from tunecli.measure import trial
-from tunecli.measure.backend import describe
 from tunecli.ops.base import widened
+from tunecli.targets.backend import describe
 from tunecli.templates import matches, templates
 
 

@@ -6,8 +6,8 @@ import time
 from dataclasses import replace
 
 from tunecli.plugin import Space, Template
-from tunecli.templates.x86.algorithm import Arranged
-from tunecli.templates.x86.direct import Direct
+from tunecli.templates.x86.conv.algorithm import Arranged
+from tunecli.templates.x86.conv.direct import Direct
 
 CONFIG = {"fold": 1, "rows": 2, "vectors": 1, "span": 1, "depth": 512}
 CONFIG |= {"parallel": "pixels", "unroll": 1, "prefetch": "none"}

@@ -9,10 +9,10 @@ import numpy as np
 import yaml
 
 from tunecli.core.tensors import numpy_dtype
-from tunecli.measure.backend import backend_for, describe
 from tunecli.measure.oracle import make_cases, poison
 from tunecli.ops import operators
 from tunecli.runtime.kernel import Kernel
+from tunecli.targets.backend import backend_for, describe
 from tunecli.templates import templates
 
 

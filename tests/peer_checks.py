@@ -3,7 +3,7 @@
 import sys
 from importlib.util import find_spec
 
-from tunecli.benchmark import contenders
+from tunecli.bench import contenders
 from tunecli.peers import PEERS
 from tunecli.peers.base import Run
 

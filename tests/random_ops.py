@@ -7,8 +7,8 @@ from pydantic import ValidationError
 
 from tunecli.core.records import HEADROOM, Candidate
 from tunecli.measure import trial
-from tunecli.measure.backend import describe
 from tunecli.ops import operators
+from tunecli.targets.backend import describe
 from tunecli.templates import templates
 
 ACTIVATIONS = ["none", "none", "relu", "relu6", "leaky_relu", "sigmoid", "silu", "gelu"]

@@ -10,9 +10,9 @@ from functools import partial
 
 from tunecli.core.records import Candidate
 from tunecli.core.space import Space
-from tunecli.search.guided import GuidedSearch
-from tunecli.search.model import CostModel
-from tunecli.search.strategies import RandomSearch
+from tunecli.tuning.search.guided import GuidedSearch
+from tunecli.tuning.search.model import CostModel
+from tunecli.tuning.search.strategies import RandomSearch
 
 BATCH = 6
 _NEAREST = 24

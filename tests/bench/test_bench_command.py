@@ -19,7 +19,7 @@ workloads:
 FAULTS = """
 import os
 from types import SimpleNamespace
-from tunecli.benchmark import contenders
+from tunecli.bench import contenders
 
 enter = contenders._enter
 

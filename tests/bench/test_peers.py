@@ -6,8 +6,8 @@ import psutil
 import pytest
 from random_ops import cpu, job_for, make_op, random_op
 
-from tunecli.benchmark import contenders
-from tunecli.benchmark.stage import Stage
+from tunecli.bench import contenders
+from tunecli.bench.stage import Stage
 from tunecli.core.errors import InputError
 from tunecli.core.files import shipped
 from tunecli.measure.worker import Worker
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.skipif(not peer_checks.installed(), reason="needs the p
 CONV = {"op": "conv2d", "layout": "NHWC", "input": [1, 9, 8, 16], "out_channels": 16, "kernel": 3}
 # The files in ops/ whose operators some peer has. Any other must be reported as unsupported.
 OFFERED = (
-    "chain conv conv_gradient crop deformable elementwise grid_sample matmul movement pooling "
+    "chain forward gradient crop deformable elementwise grid_sample matmul movement pooling "
     "resize roi"
 ).split()
 ONNX_ONLY = {"crop_and_resize", "roi_pool", "roi_align", "deformable_conv2d"}

@@ -6,7 +6,7 @@ import re
 import subprocess
 from pathlib import Path
 
-from tunecli.measure import cuda_compiler
+from tunecli.targets.cuda import compiler
 
 BUILT, HERE = Path(os.environ["EMULATOR_BUILT"]), os.environ["EMULATOR_SOURCE"]
 
@@ -31,8 +31,8 @@ def compile_for_cpu(source, arch):
     if not library.exists():
         done = subprocess.run(command, input=text, text=True, capture_output=True, check=False)
         if done.returncode:
-            raise cuda_compiler.CompileError(done.stderr)
-    return bytes(library) + b"\0", dict.fromkeys(names, dict.fromkeys(cuda_compiler.RESOURCES, 0))
+            raise compiler.CompileError(done.stderr)
+    return bytes(library) + b"\0", dict.fromkeys(names, dict.fromkeys(compiler.RESOURCES, 0))
 
 
-cuda_compiler.compile_cubin = compile_for_cpu
+compiler.compile_cubin = compile_for_cpu

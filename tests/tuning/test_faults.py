@@ -16,12 +16,12 @@ import yaml
 from command_line import FAULTY, SMALL, candidates, command, logged
 from random_ops import cpu
 
-from tunecli import tuning
 from tunecli.cli.terminal import finish
 from tunecli.core.records import Outcome
 from tunecli.core.settings import Settings
 from tunecli.measure.pool import Measurer
 from tunecli.spec.workloads import workload_from
+from tunecli.tuning import run as tuning
 
 
 def faulty(tunecli, faults, *args, code=0):

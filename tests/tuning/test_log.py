@@ -11,8 +11,8 @@ from tunecli.core import log, machine
 from tunecli.core.errors import InputError
 from tunecli.core.records import Outcome, Record, Standing
 from tunecli.core.settings import Settings
-from tunecli.plan import Plan, warn_of_unused_records
 from tunecli.spec.workloads import workload_from
+from tunecli.tuning.plan import Plan, warn_of_unused_records
 
 KEYS = {"op": "conv2d", "layout": "NHWC", "input": [1, 8, 8, 16], "out_channels": 16, "kernel": 3}
 WORKLOAD = workload_from(KEYS)

@@ -14,9 +14,9 @@ from recordings import SEARCHES, guided, replay, spaces_of
 
 from tunecli.core.records import Candidate
 from tunecli.core.space import Space
-from tunecli.search.budget import next_workload
-from tunecli.search.model import CostModel
-from tunecli.search.strategies import GridSearch, RandomSearch
+from tunecli.tuning.search.budget import next_workload
+from tunecli.tuning.search.model import CostModel
+from tunecli.tuning.search.strategies import GridSearch, RandomSearch
 
 RECORDING = "stem.resnet.json.gz"
 

@@ -59,7 +59,7 @@ class _Group(click.Group):
             if workers and isinstance(error, workers.WorkerLost):  # and no candidate is to blame
                 click.echo(f"error: lost a worker: {error}. Run the command again", err=True)
                 sys.exit(1)
-            plugins = sys.modules.get("tunecli.ops.plugins")
+            plugins = sys.modules.get("tunecli.ops.loading")
             if not (failure := plugins and plugins.plugin_failure(error)):
                 raise
             click.echo(f"error: {failure}", err=True)

@@ -46,8 +46,8 @@ def command(
 
     With no SPEC, takes every workload in the log. An untuned workload runs its default config.
     """
-    from tunecli.benchmark import bench
-    from tunecli.benchmark.baseline import Baseline
+    from tunecli.bench.baseline import Baseline
+    from tunecli.bench.run import bench
     from tunecli.core.results import write_results
     from tunecli.report.bench_table import print_results, progress_line
 

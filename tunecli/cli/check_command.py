@@ -21,8 +21,8 @@ from tunecli.cli import options
 @options.json
 def command(samples: int, json_path: Path | None, **flags: Any) -> None:
     """Check candidates of every template, without timing them."""
-    from tunecli.checking import check
     from tunecli.cli import terminal
+    from tunecli.commands.check import check
     from tunecli.report.screen import table
     from tunecli.report.text import printable
 

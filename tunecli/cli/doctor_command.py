@@ -4,7 +4,7 @@ import click
 @click.command("doctor")
 def command() -> None:
     """Say what this machine can do, and what is missing."""
-    from tunecli.doctor import examine
+    from tunecli.commands.doctor import examine
     from tunecli.report.screen import show, table
 
     findings = examine()

@@ -14,7 +14,7 @@ from tunecli.cli import options
 def command(out: Path, json_path: Path | None, **flags: Any) -> None:
     """Write the best kernels as a folder that tunecli.load opens."""
     from tunecli.cli import terminal
-    from tunecli.exporting import export
+    from tunecli.commands.export import export
     from tunecli.report.screen import table
     from tunecli.runtime.library import MANIFEST
 

@@ -19,7 +19,7 @@ from tunecli.cli import options
 @options.plugin
 def command(op: str | None, form: str, plugins: tuple[Path, ...]) -> None:
     """List the operators and their keys, or explain the keys of OP."""
-    from tunecli.ops.plugins import load_plugins
+    from tunecli.ops.loading import load_plugins
     from tunecli.spec import listing, reference
 
     if op and form != "text":

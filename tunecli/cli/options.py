@@ -93,7 +93,7 @@ def resolve(
     **flags: Any,
 ) -> tuple[list["Workload"], "Settings"]:
     """Read what `workloads` and the settings' options gave. No SPEC means all in the log."""
-    from tunecli.ops.plugins import load_plugins
+    from tunecli.ops.loading import load_plugins
     from tunecli.spec.settings import load_settings
     from tunecli.spec.workloads import load_workloads, logged_workloads, select
 

@@ -17,7 +17,7 @@ from tunecli.core.records import Record
 from tunecli.core.settings import Settings
 from tunecli.report.screen import table
 from tunecli.report.text import figure, printable
-from tunecli.tuner import Tuner
+from tunecli.tuning.tuner import Tuner
 
 _ROWS = 12
 _QUIET_S = 10  # the longest that plain output stays silent

@@ -7,7 +7,7 @@ from tunecli.cli import options
 
 if TYPE_CHECKING:
     from tunecli.core.records import Candidate
-    from tunecli.plan import Plan
+    from tunecli.tuning.plan import Plan
 
 _FEW = 20  # workloads, for which more workers would take longer to start than they save
 _UNRELATED = "it computes ", "not among "  # reasons that say nothing about the workload
@@ -20,9 +20,9 @@ _UNRELATED = "it computes ", "not among "  # reasons that say nothing about the 
 @click.option("--source", "form", flag_value="source", help="Print its CUDA C or LLVM IR instead.")
 def command(form: str | None, **flags: Any) -> None:
     """Validate workloads; print shapes, templates and best configs."""
-    from tunecli.measure.pool import open_pool
+    from tunecli.measure.local import open_pool
     from tunecli.measure.trial import listing
-    from tunecli.plan import default_of, make_plans
+    from tunecli.tuning.plan import default_of, make_plans
 
     workloads, settings = options.resolve(**flags)
     options.warn_of_missing_log(settings)

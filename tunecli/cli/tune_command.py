@@ -26,7 +26,7 @@ def command(json_path: Path | None, **flags: Any) -> None:
     from tunecli.cli.progress import Progress
     from tunecli.report.screen import table
     from tunecli.report.text import EFFECTIVE, figure
-    from tunecli.tuning import tune
+    from tunecli.tuning.run import tune
 
     workloads, settings = options.resolve(outputs=[json_path], **flags)
     options.warn_of_too_many_threads(settings)

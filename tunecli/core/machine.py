@@ -45,6 +45,11 @@ class Cpu:
     def registers(self) -> int:
         return 32 if "avx512f" in self.features else 16
 
+    @property
+    def beyond_caches_bytes(self) -> int:
+        """Streamed through all of a kernel's cores, so much leaves nothing else in their caches."""
+        return 2 * (self.l3_bytes + self.threads * self.l2_bytes)
+
 
 @dataclass(frozen=True)
 class Gpu:

@@ -8,11 +8,11 @@ from typing import Any
 
 from tunecli.core.machine import Cpu, Target
 from tunecli.core.tensors import Signature, Tensor
-from tunecli.measure.backend import backend_for
 from tunecli.measure.timing import take_samples
+from tunecli.targets.backend import backend_for
 from tunecli.templates.base import Program
-from tunecli.templates.x86.frame import Frame, Function, cache_sweep
-from tunecli.templates.x86.vector import lanes_of
+from tunecli.templates.x86.emit.frame import Frame, Function, cache_sweep
+from tunecli.templates.x86.emit.vector import lanes_of
 
 _CHAINS = 12  # independent sums: more than two pipes of latency 5 can keep busy
 _STEPS = 1 << 18  # about half a millisecond
@@ -54,18 +54,13 @@ def _launcher(cpu: Cpu, program: Program) -> Callable[[], Any]:
     return partial(kernel.launch, module["main"], [kernel.allocate(signature.packed_bytes)])
 
 
-def beyond_caches(cpu: Cpu) -> int:
-    """Bytes that, streamed through all of a kernel's cores, leave nothing else in their caches."""
-    return 2 * (cpu.l3_bytes + cpu.threads * cpu.l2_bytes)
-
-
 @cache
 def probes(target: Target) -> dict[str, Probe]:
     """By name. One keeps the multiply-add units busy; one reads and writes memory."""
     if not isinstance(target, Cpu):
         return {}
     flops = 2 * lanes_of(target, "float32") * _CHAINS * _STEPS * target.threads
-    size = min(2 * beyond_caches(target), _MOST_SWEPT_BYTES)
+    size = min(2 * target.beyond_caches_bytes, _MOST_SWEPT_BYTES)
     return {
         "compute": Probe(_launcher(target, _multiply_adds(target)), flops, "gflops"),
         "memory": Probe(_launcher(target, cache_sweep(target, size)), 2 * size, "gbytes_per_s"),

@@ -14,11 +14,11 @@ from tunecli.core.machine import usable_cores, usable_memory_bytes
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.settings import Settings
 from tunecli.measure import trial
-from tunecli.measure.backend import backend_for
 from tunecli.measure.pool import LocalPool, OutOfTime
 from tunecli.measure.trial import Job
 from tunecli.measure.worker import Worker, WorkerLost
-from tunecli.ops.plugins import load_plugins
+from tunecli.ops.loading import load_plugins
+from tunecli.targets.backend import backend_for
 from tunecli.templates import templates
 
 _MOST_BUILDERS = 16
@@ -37,7 +37,7 @@ def _start_builder(plugins: Sequence[Path]) -> None:
 
 def _build_image(job: Job, candidate: Candidate) -> tuple[Outcome, bytes]:
     """The kernel travels as bytes, since unpacking it would load TVM into the parent."""
-    from tunecli.measure.cuda_compiler import CompileError
+    from tunecli.targets.cuda.compiler import CompileError
 
     try:
         outcome = trial.build(job, candidate)
@@ -47,7 +47,7 @@ def _build_image(job: Job, candidate: Candidate) -> tuple[Outcome, bytes]:
 
 
 def _adopt_image(job: Job, candidate: Candidate, image: bytes, following: list[bytes]) -> None:
-    from tunecli.measure.cuda_image import expect
+    from tunecli.targets.cuda.image import expect
 
     kernels = [pickle.loads(each) for each in (image, *following)]
     trial.adopt(job, candidate, kernels[0])

@@ -16,11 +16,11 @@ from tunecli.core.machine import Target, usable_cores, usable_memory_bytes
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.settings import Settings
 from tunecli.measure import trial
-from tunecli.measure.backend import describe, split_target
 from tunecli.measure.calibration import measure_roofline
 from tunecli.measure.trial import Job
 from tunecli.measure.worker import Worker, WorkerLost
-from tunecli.ops.plugins import load_plugins
+from tunecli.ops.loading import load_plugins
+from tunecli.targets.backend import describe
 
 T = TypeVar("T")
 
@@ -83,7 +83,6 @@ class LocalPool(Measurer):
     blocked: tuple[str, ...] = ("torch",)
 
     def __init__(self, settings: Settings, workers: int | None = None) -> None:
-        split_target(settings.target)
         self.settings = settings
         self.width = workers or settings.workers or min(usable_cores(), _MOST_WORKERS)
         self._workers = [Worker(self.blocked) for _ in range(self.width)]
@@ -309,12 +308,3 @@ class LocalPool(Measurer):
             if home.process.poll() is None:
                 self._call(home, trial.release, timeout_s=_START_TIMEOUT_S)
         return outcomes, result
-
-
-def open_pool(settings: Settings, workers: int | None = None) -> LocalPool:
-    """The workers for the settings' target, on this machine."""
-    if split_target(settings.target)[0] == "cuda":
-        from tunecli.measure.cuda_pool import CudaPool
-
-        return CudaPool(settings, workers)
-    return LocalPool(settings, workers)

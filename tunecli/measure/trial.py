@@ -14,10 +14,10 @@ import numpy as np
 
 from tunecli.core.machine import Target
 from tunecli.core.records import HEADROOM, Cache, Candidate, Outcome
-from tunecli.measure.backend import Backend, Compiled, Rejected, backend_for
 from tunecli.measure.oracle import Case, make_cases, poison
 from tunecli.measure.timing import take_samples
 from tunecli.ops.base import Op
+from tunecli.targets.backend import Backend, Compiled, Rejected, backend_for
 from tunecli.templates import templates
 from tunecli.templates.base import Program
 

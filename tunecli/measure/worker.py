@@ -113,7 +113,7 @@ class _Blocker:
 
 
 def _blamed(error: Exception) -> Exception:
-    from tunecli.ops.plugins import plugin_failure
+    from tunecli.ops.loading import plugin_failure
 
     return plugin_failure(error) or WorkerBug("".join(traceback.format_exception(error)))
 

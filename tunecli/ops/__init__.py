@@ -1,4 +1,4 @@
-"""Operators: what to compute. Each file here registers its own as it is imported."""
+"""Operators: what to compute. Each file in these folders registers its own as it is imported."""
 
 import pkgutil
 from functools import cache
@@ -9,8 +9,8 @@ from tunecli.ops.base import REGISTRY, Op
 
 @cache
 def _import_built_in() -> None:
-    for module in pkgutil.iter_modules(__path__):
-        import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.walk_packages(__path__, f"{__name__}."):
+        import_module(module.name)
 
 
 def operators() -> dict[str, type[Op]]:

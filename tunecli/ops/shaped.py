@@ -7,8 +7,8 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from tunecli.core.tensors import Tensor
 from tunecli.ops.base import KeyProblem, Op
+from tunecli.ops.conv.layer import sum_dtype
 from tunecli.ops.fields import Dtype, Layout, Sizes, check_layout, listed
-from tunecli.ops.layer import sum_dtype
 
 T = TypeVar("T")
 

@@ -6,15 +6,15 @@ from typing import Any
 import numpy as np
 
 from tunecli.ops.base import REGISTRY, Arrays, Op
-from tunecli.ops.chain import Chain
-from tunecli.ops.conv import AnyConv
-from tunecli.ops.conv_gradient import BackwardData
-from tunecli.ops.conv_shape import ConvShape
-from tunecli.ops.crop import CropAndResize
-from tunecli.ops.elementwise import Quantize
-from tunecli.ops.layer import Layer
-from tunecli.ops.resize import Resampling
-from tunecli.ops.roi import Regions
+from tunecli.ops.conv.chain import Chain
+from tunecli.ops.conv.forward import AnyConv
+from tunecli.ops.conv.gradient import BackwardData
+from tunecli.ops.conv.layer import Layer
+from tunecli.ops.conv.shape import ConvShape
+from tunecli.ops.sampling.crop import CropAndResize
+from tunecli.ops.sampling.resize import Resampling
+from tunecli.ops.sampling.roi import Regions
+from tunecli.ops.tensor.elementwise import Quantize
 
 
 def forms(op: Op) -> Iterator[tuple[str, Op]]:

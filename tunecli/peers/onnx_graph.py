@@ -10,10 +10,10 @@ from onnx import helper, numpy_helper
 from tunecli.core.machine import Target
 from tunecli.core.tensors import Tensor, is_integer, numpy_dtype
 from tunecli.ops.base import Arrays, Op
-from tunecli.ops.chain import Chain
-from tunecli.ops.conv import AnyConv
-from tunecli.ops.layer import Layer
-from tunecli.ops.matmul import Matmul
+from tunecli.ops.conv.chain import Chain
+from tunecli.ops.conv.forward import AnyConv
+from tunecli.ops.conv.layer import Layer
+from tunecli.ops.conv.matmul import Matmul
 from tunecli.peers.base import (
     NARROW,
     Run,

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tunecli.ops.crop import CropAndResize
-from tunecli.ops.deformable import DeformableConv
-from tunecli.ops.elementwise import Prelu, Quantize, Round
-from tunecli.ops.grid_sample import GridSample
-from tunecli.ops.movement import Pad
-from tunecli.ops.pooling import BoxBlur, MaxPool
-from tunecli.ops.resize import Resampling
-from tunecli.ops.roi import RoiAlign, RoiPool
+from tunecli.ops.conv.deformable import DeformableConv
+from tunecli.ops.sampling.crop import CropAndResize
+from tunecli.ops.sampling.grid_sample import GridSample
+from tunecli.ops.sampling.resize import Resampling
+from tunecli.ops.sampling.roi import RoiAlign, RoiPool
+from tunecli.ops.tensor.elementwise import Prelu, Quantize, Round
+from tunecli.ops.tensor.movement import Pad
+from tunecli.ops.tensor.pooling import BoxBlur, MaxPool
 from tunecli.peers.base import Unsupported
 from tunecli.peers.forms import by_size, weight_form
 from tunecli.peers.onnx_graph import ABSENT, MICROSOFT, Graph, Value, build, flat_pads, window

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from tunecli.ops.base import Op
-from tunecli.ops.chain import Chain
-from tunecli.ops.conv import AnyConv
-from tunecli.ops.deformable import DeformableConv
-from tunecli.ops.layer import Layer
-from tunecli.ops.roi import Regions, RoiAlign
+from tunecli.ops.conv.chain import Chain
+from tunecli.ops.conv.deformable import DeformableConv
+from tunecli.ops.conv.forward import AnyConv
+from tunecli.ops.conv.layer import Layer
+from tunecli.ops.sampling.roi import Regions, RoiAlign
 from tunecli.peers import torch_graph as graph
 from tunecli.peers.base import Unsupported
 from tunecli.peers.torch_graph import Call, Step, Tensors

@@ -9,12 +9,12 @@ import torch.nn.functional as F
 
 from tunecli.core.tensors import is_integer
 from tunecli.ops.base import Op
-from tunecli.ops.chain import Chain
-from tunecli.ops.conv import AnyConv
-from tunecli.ops.conv_gradient import BackwardData, BackwardWeight
-from tunecli.ops.conv_shape import ConvShape
-from tunecli.ops.layer import Layer
-from tunecli.ops.matmul import Matmul
+from tunecli.ops.conv.chain import Chain
+from tunecli.ops.conv.forward import AnyConv
+from tunecli.ops.conv.gradient import BackwardData, BackwardWeight
+from tunecli.ops.conv.layer import Layer
+from tunecli.ops.conv.matmul import Matmul
+from tunecli.ops.conv.shape import ConvShape
 from tunecli.peers.base import Unsupported, from_channels_first, to_channels_first
 from tunecli.peers.forms import pads, steps, weight_form
 

@@ -7,12 +7,12 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from tunecli.ops.elementwise import Prelu, Quantize, ReluBackward, Round, Sinc, SincBackward
-from tunecli.ops.grid_sample import GridSample
-from tunecli.ops.interpolation import CUBIC_A
-from tunecli.ops.movement import Dilate, Pad, StridedSet
-from tunecli.ops.pooling import BoxBlur, MaxPool, MaxPoolBackward, Pooling
-from tunecli.ops.resize import Resampling
+from tunecli.ops.sampling.grid_sample import GridSample
+from tunecli.ops.sampling.interpolation import CUBIC_A
+from tunecli.ops.sampling.resize import Resampling
+from tunecli.ops.tensor.elementwise import Prelu, Quantize, ReluBackward, Round, Sinc, SincBackward
+from tunecli.ops.tensor.movement import Dilate, Pad, StridedSet
+from tunecli.ops.tensor.pooling import BoxBlur, MaxPool, MaxPoolBackward, Pooling
 from tunecli.peers.base import Unsupported
 from tunecli.peers.forms import by_size, pads
 from tunecli.peers.torch_graph import Call, Tensors, eager, image, in_layout, in_order

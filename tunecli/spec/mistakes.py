@@ -9,7 +9,7 @@ from pydantic.fields import FieldInfo
 
 from tunecli.core.errors import InputError, suggest
 from tunecli.ops.base import REGISTRY, KeyProblem
-from tunecli.ops.chain import LayerProblem
+from tunecli.ops.conv.chain import LayerProblem
 from tunecli.spec.document import Section
 
 # What other tools call our keys, where the spelling alone suggests nothing or the wrong one.

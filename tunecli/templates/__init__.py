@@ -12,8 +12,8 @@ from tunecli.templates.base import REGISTRY, Template
 @cache
 def _import_built_in(kind: str) -> None:
     package = import_module(f"{__name__}.{kind}")
-    for module in pkgutil.iter_modules(package.__path__):
-        import_module(f"{package.__name__}.{module.name}")
+    for module in pkgutil.walk_packages(package.__path__, f"{package.__name__}."):
+        import_module(module.name)
 
 
 def templates(kind: str) -> dict[str, Template]:

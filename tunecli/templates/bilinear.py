@@ -26,7 +26,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from tunecli.ops.layer import Window
+from tunecli.ops.conv.layer import Window
 
 MAX_POINTS = 12  # of one Toom-Cook algorithm; beyond it float32 rounds too badly even in 1-D
 

@@ -13,7 +13,7 @@ from tunecli.core.errors import InputError
 from tunecli.core.space import Config
 from tunecli.core.tensors import ITEM_BYTES, Signature
 from tunecli.ops.base import Op
-from tunecli.ops.plugins import blaming_plugins
+from tunecli.ops.loading import blaming_plugins
 from tunecli.templates.base import Program, Template
 from tunecli.templates.tir import round_up
 

@@ -1,0 +1,107 @@
+"""Checks and times the best configs afresh, beside peers or a baseline."""
+
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from platform import python_version
+
+from tunecli import __version__
+from tunecli.bench import contenders
+from tunecli.bench.baseline import Baseline
+from tunecli.bench.contest import Contest
+from tunecli.bench.stage import SETUP_TIMEOUT_S, Stage
+from tunecli.core.errors import InputError
+from tunecli.core.log import append
+from tunecli.core.machine import Target
+from tunecli.core.records import LOG_VERSION
+from tunecli.core.results import Result, Results
+from tunecli.core.settings import Settings
+from tunecli.measure.calibration import measure_roofline
+from tunecli.measure.pool import LocalPool
+from tunecli.measure.worker import Worker, WorkerLost
+from tunecli.ops.loading import load_plugins
+from tunecli.ops.workload import Workload
+from tunecli.peers import choose_peers
+from tunecli.targets.backend import describe, split_target
+from tunecli.tuning.plan import make_plans
+
+
+def bench(
+    workloads: Sequence[Workload],
+    settings: Settings,
+    against: Sequence[str] = (),
+    baseline: Baseline | None = None,
+    processes: int = 1,
+    on_result: Callable[[Result], None] = lambda result: None,
+) -> Results:
+    """Our kernels run in so many `processes`, and each peer in one of its own."""
+    peers = choose_peers(against, split_target(settings.target)[0])
+    plugins = load_plugins, settings.plugins
+    with Stage() as stage, tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
+        described = describe, settings.target, settings.threads
+        ours = [stage.add(Worker(LocalPool.blocked), plugins, described)]
+        stage.alone(ours[0], contenders.release)
+        target: Target = ours[0].greeting
+        plans = make_plans(workloads, target, settings)
+        if baseline:
+            baseline.check(target)
+        rivals = {}
+        if target.runnable:
+            for peer in peers:
+                worker = Worker(peer.blocked, peer.environment(target))
+                rivals[peer] = stage.add(worker, plugins, (contenders.start_peer, peer, target))
+            for _ in range(processes - 1):
+                ours.append(stage.add(Worker(LocalPool.blocked), plugins, described))
+        for lost in stage.together([(runner, (contenders.release,)) for runner in stage.runners]):
+            if isinstance(lost, WorkerLost):
+                raise InputError(f"a benchmark process could not start: {lost}")
+        results = Results(
+            machine=vars(target.machine),
+            cache=" and ".join(sorted({plan.job.cache for plan in plans})),
+            time=datetime.now(UTC).isoformat(timespec="seconds"),
+            commit=_commit(),
+            libraries=_libraries() | {p.name: r.greeting for p, r in rivals.items() if p.counted},
+            roofline=stage.alone(ours[0], measure_roofline, target),
+            caveats={p.name: text for p in rivals if (text := p.caveat(target))} or None,
+            results=[],
+        )
+        for plan in plans:
+            workload = plan.workload
+            stage.timeout_s = settings.timeout or max(SETUP_TIMEOUT_S, workload.op.flops() / 2e8)
+            kernel = baseline.kernel_for(workload.name, workload.key) if baseline else None
+            contest = Contest(stage, ours, rivals, Path(folder), plan, kernel)
+            result = contest.run(lambda r: bool(baseline and baseline.undecided(r, len(plans))))
+            results.results.append(result)
+            if settings.log.is_file():
+                _log(settings.log, results, result)
+            on_result(result)
+    return results
+
+
+def _log(path: Path, results: Results, result: Result) -> None:
+    """For reports, which need no raw samples of anything but the kernel."""
+    bulk = dict.fromkeys(["baseline", "calibration_ms", "memory_calibration_ms"], True)
+    entry = result.model_dump(
+        mode="json", exclude_none=True, exclude=bulk | {"peers": {"__all__": {"samples_ms"}}}
+    )
+    line = {"version": LOG_VERSION, "kind": "bench", "key": result.key, "machine": results.machine}
+    line |= {"cache": result.cache, "time": time.time(), "roofline": results.roofline}
+    with suppress(InputError):  # a read-only log is no reason to lose the timings
+        append(path, line | {"result": entry})
+
+
+def _libraries() -> dict[str, str]:
+    named = {name: version(name) for name in ("apache-tvm", "apache-tvm-ffi", "numpy")}
+    return {"tunecli": __version__, "python": python_version()} | named
+
+
+def _commit() -> str | None:
+    with suppress(OSError):
+        git = subprocess.run(["git", "rev-parse", "HEAD"], capture_output=True, text=True)
+        return git.stdout.strip() if git.returncode == 0 else None
+    return None

@@ -1,0 +1,1 @@
+"""What `check`, `export` and `doctor` do."""

@@ -1,0 +1,74 @@
+"""Writing the best kernels as a folder that `tunecli.load` opens."""
+
+import hashlib
+import logging
+import tempfile
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tunecli.core.errors import InputError
+from tunecli.core.files import write_whole
+from tunecli.core.records import Candidate, Outcome
+from tunecli.core.results import Result, Results
+from tunecli.core.settings import Settings
+from tunecli.measure import trial
+from tunecli.measure.local import open_pool
+from tunecli.measure.pool import LocalPool
+from tunecli.ops.workload import Workload
+from tunecli.runtime.library import MANIFEST, add_to_manifest, read_manifest
+from tunecli.tuning.plan import Plan, make_plans, new_results
+
+_PASSED = ("ok", "built")
+_TOLD = {"key", "template", "config", "source", "tuned", "error"}  # of a result, in the manifest
+
+
+def export(workloads: Sequence[Workload], settings: Settings, folder: Path) -> Results:
+    """Each kernel is checked once more first. Others that the folder holds stay."""
+    if (folder / MANIFEST).exists():
+        read_manifest(folder)  # one that is not ours is refused before any work
+    results: list[Result] = []
+    entries: dict[str, dict[str, Any]] = {}
+    with open_pool(settings, workers=1) as pool:
+        for plan in make_plans(workloads, pool.target, settings):
+            candidate, outcome = _first_that_works(pool, plan)
+            results.append(result := plan.result(candidate, outcome))
+            if outcome.status in _PASSED:
+                entry = pool.call(write_library, plan.job, candidate, folder)
+                told = result.model_dump(include=_TOLD)
+                entries[result.name] = entry | told | {"workload": plan.workload.to_json()}
+    if entries:
+        add_to_manifest(folder, entries)
+    return new_results(pool.target, settings, results)
+
+
+def _first_that_works(pool: LocalPool, plan: Plan) -> tuple[Candidate, Outcome]:
+    for candidate in plan.choices():
+        ((_, outcome),) = pool.measure(plan.job, [candidate], timed=False)
+        if outcome.status in _PASSED:
+            break
+        if plan.best and candidate == plan.best.candidate:
+            logging.getLogger(__name__).warning(
+                "%r: its best logged config failed (%s: %s), so the defaults are tried instead",
+                *(plan.workload.name, outcome.status, outcome.message),
+            )
+    return candidate, outcome
+
+
+def write_library(job: trial.Job, candidate: Candidate, folder: Path) -> dict[str, Any]:
+    """In a worker. Gives what the manifest must say for the kernel to be loaded."""
+    compiled = trial.compiled(job, candidate)
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "kernel.so")
+        try:
+            needs = job.backend.save(compiled, job.target, path)
+        except RuntimeError as error:
+            raise InputError(f"the C compiler could not link the kernel: {error}") from error
+        library = path.read_bytes()
+    digest = hashlib.sha256(library).hexdigest()
+    # Named by content: no user's text reaches a path, and a loaded one is never rewritten.
+    file = f"{job.key}-{digest[:12]}.so"
+    write_whole(folder / file, library)
+    signature, machine = asdict(compiled.signature), vars(job.target.machine)
+    return needs | {"signature": signature, "file": file, "sha256": digest, "machine": machine}

@@ -1,0 +1,1 @@
+"""Measuring on the hosts of a Dask cluster."""

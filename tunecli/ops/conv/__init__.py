@@ -1,0 +1,1 @@
+"""Convolutions, their gradients, chains of them, and matrix products."""

@@ -1,0 +1,1 @@
+"""Elementwise operators, pools, and operators that only move elements."""

@@ -1,0 +1,1 @@
+"""Operators of detection and counting networks."""

@@ -1,0 +1,151 @@
+"""Compiling for NVIDIA GPUs, and timing on one by device events."""
+
+import ctypes
+import hashlib
+import time
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from tunecli.core.errors import InputError, suggest
+from tunecli.core.machine import Gpu, Machine
+from tunecli.core.records import Cache
+from tunecli.core.tensors import numpy_dtype
+from tunecli.runtime.cuda import CudaKernel, DeviceArray, NoGpu, device_facts, driver, load_runtime
+from tunecli.targets.backend import Backend, Compiled, Rejected
+from tunecli.targets.cuda import compiler
+from tunecli.targets.cuda.image import Image
+from tunecli.templates.base import Program
+
+# Where no such GPU is at hand, a typical one: multiprocessors, KiB for a block, MiB of L2.
+_TYPICAL = {
+    "sm_80": (108, 163, 40),
+    "sm_86": (84, 99, 6),
+    "sm_89": (128, 99, 72),
+    "sm_90": (132, 227, 50),
+    "sm_100": (148, 227, 126),
+    "sm_120": (170, 99, 96),
+}
+_LEAST_MAJOR = 8  # for cp.async
+_MOST_CALLS = 50  # in one burst; the driver's queue holds only about a thousand launches
+_NOT_READY = 600
+
+
+class Cuda(Backend):
+    def describe(self, arch: str | None, threads: int | None) -> Gpu:
+        compiler.compiler()
+        try:
+            found = device_facts()
+        except NoGpu as error:
+            if not arch:
+                remedy = "without one, `tunecli check --target cuda:sm_90` still compiles"
+                raise InputError(f"--target cuda needs a GPU, and {error}; {remedy}") from None
+            found = {}
+        if found and arch in (None, found["arch"]):
+            if found["major"] < _LEAST_MAJOR:
+                raise InputError(
+                    f"the {found['name']} is {found['arch']}; tunecli needs sm_80 or later"
+                )
+            load_runtime()
+            machine = Machine("cuda", found["arch"], found["name"], 1, tvm.__version__)
+            limits = (found[key] for key in ("multiprocessors", "shared_bytes", "l2_bytes"))
+            return Gpu(machine, True, *limits)
+        if arch not in _TYPICAL:
+            raise InputError(f"unknown GPU in --target cuda:{arch}: {suggest(arch, _TYPICAL)}")
+        multiprocessors, shared_kib, l2_mib = _TYPICAL[arch]
+        machine = Machine("cuda", arch, f"any {arch}", 1, tvm.__version__)
+        return Gpu(machine, False, multiprocessors, shared_kib << 10, l2_mib << 20)
+
+    def compile(self, program: Program, target: Gpu) -> Compiled:
+        image, resources = Image.build(program, target)
+        if (spilled := resources["spill_bytes"]) and not getattr(program, "may_spill", False):
+            raise Rejected(f"{spilled} bytes spill from {resources['registers']} registers")
+        code = hashlib.sha256((image.source + image.host).encode()).hexdigest()[:16]
+        return Compiled(image, program.signature, code, resources)
+
+    def listing(self, compiled: Compiled, form: str) -> str:
+        image = compiled.module
+        return compiler.disassemble(image.cubin) if form == "asm" else image.source
+
+    def save(self, compiled: Compiled, target: Gpu, path: Path) -> dict[str, Any]:
+        compiled.module.save(path)
+        return {"resources": compiled.resources}
+
+    def kernel(self, compiled: Compiled, target: Gpu) -> CudaKernel:
+        return CudaKernel(compiled.module.load(), compiled.signature)
+
+    def upload(self, array: np.ndarray) -> DeviceArray:
+        return DeviceArray.of(array)
+
+    def download(self, array: Any) -> np.ndarray:
+        return array.mirrored()
+
+    def fill(self, array: Any, value: float) -> None:
+        item = np.array(value, numpy_dtype(array.dtype))
+        pattern = np.resize(item.reshape(1).view(f"u{min(item.itemsize, 4)}"), 2)
+        # Of a wider item, the upper half twice: that is still a NaN, or an unlikely integer.
+        start, count = ctypes.c_uint64(array.data_ptr()), array.nbytes // pattern.itemsize
+        memset = f"cuMemsetD{8 * pattern.itemsize}_v2"
+        driver(memset, start, ctypes.c_uint(int(pattern[1])), ctypes.c_size_t(count))
+
+    def time_ms(self, call: Callable[[], Any], calls: int, cache: Cache, target: Gpu) -> float:
+        if cache == "warm":
+            calls = min(calls, _MOST_CALLS)
+            return _stopwatch().burst_ms(call, call, calls) / calls
+        evict = _evictor(target)
+        return sum(_stopwatch().burst_ms(evict, call, 1) for _ in range(calls)) / calls
+
+    def roofline(self, target: Gpu) -> dict[str, float]:
+        """The nominal float32 peak and memory bandwidth, from the device's clocks."""
+        found, lanes = device_facts(), 64 if target.capability == 80 else 128
+        return {
+            "gflops": round(2 * lanes * target.multiprocessors * found["clock_khz"] / 1e6, 1),
+            "gbytes_per_s": round(2 * found["bus_bits"] / 8 * found["memory_khz"] / 1e6, 1),
+        }
+
+
+backend = Cuda()
+
+
+@cache
+def _evictor(gpu: Gpu) -> Callable[[], None]:
+    lines = DeviceArray([gpu.l2_bytes], "int32")
+    return lambda: backend.fill(lines, 0)
+
+
+class _Stopwatch:
+    """Holds the stream back while a burst is queued, so that it times the GPU and not Python."""
+
+    def __init__(self) -> None:
+        self._context = DeviceArray([1], "uint8")  # the driver's calls need one to be current
+        self._start, self._stop = ctypes.c_void_p(), ctypes.c_void_p()
+        for event in self._start, self._stop:
+            driver("cuEventCreate", ctypes.byref(event), 0)
+        self._sleep = ctypes.CDLL(None).usleep
+        self._call_us = 20.0  # to queue one call, as last seen
+
+    def burst_ms(self, before: Callable[[], Any], call: Callable[[], Any], calls: int) -> float:
+        for margin in 1.5, 3, 10:  # a call that waits for the GPU can never be queued in time
+            hold_us = int(margin * (self._call_us * (calls + 1) + 50))
+            started = time.perf_counter()
+            driver("cuLaunchHostFunc", None, self._sleep, ctypes.c_void_p(hold_us))
+            before()
+            driver("cuEventRecord", self._start, None)
+            for _ in range(calls):
+                call()
+            driver("cuEventRecord", self._stop, None)
+            in_time = driver("cuEventQuery", self._start, allowed=_NOT_READY)
+            self._call_us = min(500.0, (time.perf_counter() - started) * 1e6 / (calls + 1))
+            driver("cuEventSynchronize", self._stop)
+            if in_time:
+                break
+        elapsed = ctypes.c_float()
+        driver("cuEventElapsedTime", ctypes.byref(elapsed), self._start, self._stop)
+        return elapsed.value
+
+
+_stopwatch = cache(_Stopwatch)

@@ -1,0 +1,1 @@
+"""The vocabulary in which CUDA kernels are written: launches, memory, instructions, costs."""

@@ -1,0 +1,1 @@
+"""Any operator, from its TE definition."""

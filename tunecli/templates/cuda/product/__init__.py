@@ -1,0 +1,1 @@
+"""Convolution as an implicit matrix product, in float32 and on tensor cores."""

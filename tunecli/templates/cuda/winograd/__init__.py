@@ -1,0 +1,1 @@
+"""Convolution with fewer multiplications than the plain sum."""

@@ -1,0 +1,1 @@
+"""Convolution by the plain sum, and chains of layers."""

@@ -1,0 +1,223 @@
+"""An algorithm computes one layer. Templates are made of them."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any, ClassVar
+
+from tunecli.core.machine import Cpu
+from tunecli.core.space import Config, Space
+from tunecli.core.tensors import ITEM_BYTES
+from tunecli.ops.base import Op
+from tunecli.ops.conv.layer import Layer, LayeredOp, View, Window
+from tunecli.templates.base import Program, Template
+from tunecli.templates.x86.emit import costs, staging
+from tunecli.templates.x86.emit.epilogue import pack_bias, reserve_bias
+from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.staging import Image
+from tunecli.templates.x86.emit.taps import taps_per_output
+from tunecli.templates.x86.emit.vector import lanes_of
+
+
+def input_image(layer: Layer) -> Image:
+    return Image(layer.batch, layer.groups, layer.in_channels, layer.in_size)
+
+
+def output_image(layer: Layer) -> Image:
+    return Image(layer.batch, layer.groups, layer.out_channels, layer.out_size)
+
+
+def image_bytes(layer: Layer) -> int:
+    """Of the layer's input, output and residual."""
+    pixels = layer.batch * layer.groups * math.prod(layer.out_size)
+    written = pixels * layer.out_channels * ITEM_BYTES[layer.y.dtype]
+    pixels = layer.batch * layer.groups * math.prod(layer.in_size)
+    read = pixels * layer.in_channels * ITEM_BYTES[layer.x.dtype]
+    return read + written * (2 if layer.residual else 1)
+
+
+def _rounding_doubt(layer: Layer) -> float:
+    """How far an error may exceed its estimate: padding thins the signal more than the rounding."""
+    padded = (w for w in layer.windows if not w.transposed)
+    return math.prod(w.kernel / max(1, taps_per_output(w)) for w in padded) ** 0.3
+
+
+class Algorithm(ABC):
+    """An instance is the algorithm planned for one config. Planning and `model` need no TVM."""
+
+    channels_last: ClassVar[bool] = True  # false: it takes the tensors as they are
+
+    def __init__(self, layer: Layer, cpu: Cpu, config: Config) -> None:
+        self.layer, self.cpu, self.config = layer, cpu, config
+        self.lanes = lanes_of(cpu, layer.x.dtype)
+
+    @classmethod
+    def declines(cls, layer: Layer, cpu: Cpu) -> str | None:
+        return None
+
+    @classmethod
+    def prepared(cls, layer: Layer) -> Layer:
+        """The same layer, as this algorithm would rather see it."""
+        return layer
+
+    @classmethod
+    @abstractmethod
+    def add_knobs(cls, space: Space, layer: Layer, cpu: Cpu, tolerance: float) -> None: ...
+
+    @classmethod
+    def space(cls, layer: Layer, cpu: Cpu, tolerance: float) -> Space:
+        space = Space()
+        cls.add_knobs(space, layer, cpu, tolerance)
+        planned = lru_cache(1)(lambda *knobs: cls(layer, cpu, dict(knobs)))
+        space.require(
+            "it fits in memory, and rounds within the tolerance",
+            lambda config: planned(*config.items()).sound(tolerance),
+        )
+        safe = tolerance / _rounding_doubt(layer)
+        space.prefer(lambda config: planned(*config.items()).sound(safe))
+        space.model(lambda config: planned(*config.items()).model())
+        return space
+
+    def sound(self, tolerance: float) -> bool:
+        """Whether the config is worth building, by what only its plan can tell."""
+        return True
+
+    @abstractmethod
+    def model(self) -> dict[str, float]:
+        """`estimate_ms`, and the quantities behind it."""
+
+    def region(self, role: str) -> str:
+        """The name of a region of this layer's own."""
+        return f"{self.layer.w.name}_{role}"
+
+    @abstractmethod
+    def reserve(self, frame: Frame) -> None: ...
+
+    @abstractmethod
+    def pack(self, f: Function) -> None:
+        """One thread's share of packing the weights."""
+
+    def finish_packing(self, f: Function) -> None:  # noqa: B027
+        """Parallel steps that need all threads' shares to be packed."""
+
+    @abstractmethod
+    def run(self, f: Function) -> None: ...
+
+
+def flattened(layer: Layer) -> Layer:
+    """With trailing pointwise axes merged into one, so that tiles run on across lines."""
+    while len(layer.windows) > 1 and all(window.pointwise for window in layer.windows[-2:]):
+        size = math.prod(layer.out_size[-2:])
+        views: dict[str, Any] = {
+            role: replace(view, spatial=(*view.spatial[:-2], view.spatial[-1]))
+            for role, view in vars(layer).items()
+            if isinstance(view, View) and view.spatial
+        }
+        layer = replace(layer, windows=(*layer.windows[:-2], Window(size, size)), **views)
+    return layer
+
+
+def channels_last(view: View, image: Image, moves: dict[str, Image] | None) -> View:
+    """The view to compute on. A tensor that must be transposed for it is added to `moves`.
+
+    `moves` is None for an intermediate, which may lie however it likes.
+    """
+    if moves is None or 1 in (image.groups * image.channels, math.prod(image.size)):
+        return image.channels_last(view.name, view.dtype)
+    if view.channel == 1:
+        return view
+    moves[view.name] = image
+    return image.channels_last(f"{view.name}_last", view.dtype)
+
+
+class Arranged:
+    """An operator's layers with their channels last, and the transposes that this takes."""
+
+    def __init__(self, op: LayeredOp, transposing: bool = True) -> None:
+        given = op.lowered()
+        self.layers: list[Layer] = [] if transposing else list(given)
+        self.before: dict[str, Image] = {}  # tensors to transpose, by name
+        self.after: dict[str, Image] = {}
+        for layer in given if transposing else ():
+            x, y, first, last = (
+                input_image(layer),
+                output_image(layer),
+                layer is given[0],
+                layer is given[-1],
+            )
+            self.layers.append(
+                replace(
+                    layer,
+                    x=channels_last(layer.x, x, self.before if first else None),
+                    y=channels_last(layer.y, y, self.after if last else None),
+                    residual=layer.residual and channels_last(layer.residual, y, self.before),
+                )
+            )
+        self._op = op
+
+    def transpose_ms(self, cpu: Cpu) -> float:
+        images = [*self.before.values(), *self.after.values()]
+        moved = sum(8 * image.elements for image in images) / cpu.threads
+        cycles = moved / 30 + costs.stream_cycles(cpu, moved, moved, moved * cpu.threads)
+        return (cycles + len(images) * costs.LAUNCH_CYCLES) / costs.CYCLES_PER_MS
+
+    def program(self, cpu: Cpu, steps: Sequence[Any], stored: Sequence[Layer] = ()) -> Program:
+        """`steps` reserve, pack and run in turn. The outputs of `stored` layers are kept whole."""
+        frame = Frame(cpu, self._op.inputs(), self._op.outputs())
+        dtypes = {tensor.name: tensor.dtype for tensor in (*frame.inputs, *frame.outputs)}
+        for name, image in (self.before | self.after).items():
+            frame.reserve(f"{name}_last", dtypes[name], image.elements, "shared")
+        for layer in stored:
+            frame.reserve(layer.y.name, layer.y.dtype, output_image(layer).elements, "shared")
+        for layer in self.layers:
+            reserve_bias(frame, layer)
+        for step in steps:
+            step.reserve(frame)
+
+        def pack(f: Function) -> None:
+            with f.parallel():
+                for layer in self.layers:
+                    pack_bias(f, layer)
+                for step in steps:
+                    step.pack(f)
+            for step in steps:
+                step.finish_packing(f)
+
+        def run(f: Function) -> None:
+            for name, image in self.before.items():
+                staging.to_channels_last(f, name, image)
+            for step in steps:
+                step.run(f)
+            for name, image in self.after.items():
+                staging.to_channels_first(f, name, image)
+
+        return frame.program(run, pack)
+
+
+class LayerTemplate(Template):
+    """The template that runs a single layer by one algorithm."""
+
+    algorithm: ClassVar[type[Algorithm]]
+
+    def declines(self, op: Op, target: Cpu) -> str | None:
+        if not isinstance(op, LayeredOp) or len(op.lowered()) > 1:
+            return "it computes a single convolution or matrix product"
+        return self.algorithm.declines(
+            self._layer(Arranged(op, self.algorithm.channels_last)), target
+        )
+
+    def _layer(self, arranged: Arranged) -> Layer:
+        return self.algorithm.prepared(arranged.layers[0])
+
+    def space(self, op: LayeredOp, target: Cpu, tolerance: float) -> Space:
+        arranged = Arranged(op, self.algorithm.channels_last)
+        space = self.algorithm.space(self._layer(arranged), target, tolerance)
+        transposes = {"estimate_ms": arranged.transpose_ms(target)}
+        space.model(lambda _: transposes)
+        return space
+
+    def build(self, op: LayeredOp, target: Cpu, config: Config) -> Program:
+        arranged = Arranged(op, self.algorithm.channels_last)
+        return arranged.program(target, [self.algorithm(self._layer(arranged), target, config)])

@@ -1,0 +1,179 @@
+"""Chains of layers: one after another, or fused so that intermediates never leave the cache.
+
+Fused, each thread takes a range of the output's rows, along the first spatial axis:
+
+    for each of its rows:
+      for each layer:
+        compute the rows that this one still needs, into a ring of a few rows
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tunecli.core.machine import Cpu
+from tunecli.core.space import Config, Space, part_of
+from tunecli.core.tensors import ITEM_BYTES
+from tunecli.ops.base import Op
+from tunecli.ops.conv.layer import Layer, LayeredOp
+from tunecli.templates.base import Program, Template
+from tunecli.templates.tir import Expr
+from tunecli.templates.x86.conv.algorithm import Algorithm, Arranged, image_bytes
+from tunecli.templates.x86.conv.depthwise import Depthwise
+from tunecli.templates.x86.conv.direct import Direct
+from tunecli.templates.x86.conv.direct_plan import needs_staging
+from tunecli.templates.x86.emit import costs
+from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.multiply import dot_for
+from tunecli.templates.x86.winograd.paired import Paired
+from tunecli.templates.x86.winograd.tiles import Winograd
+
+_ALGORITHMS: dict[str, type[Algorithm]] = {
+    "winograd": Winograd,
+    "paired": Paired,
+    "depthwise": Depthwise,
+    "direct": Direct,
+}
+
+
+def _prefix(index: int) -> str:
+    return f"layer{index}."
+
+
+def _is_chain(op: Op) -> bool:
+    return isinstance(op, LayeredOp) and len(op.lowered()) > 1
+
+
+class Sequential(Template):
+    """Each layer by the algorithm that promises most for it, as if it stood alone."""
+
+    name = "x86.chain"
+    effective = True
+
+    def declines(self, op: Op, target: Cpu) -> str | None:
+        return None if _is_chain(op) else "it computes a chain of layers"
+
+    def space(self, op: LayeredOp, target: Cpu, tolerance: float) -> Space:
+        space, arranged = Space(), Arranged(op)
+        each = tolerance / math.sqrt(len(arranged.layers))  # independent errors add as squares
+        for index, layer in enumerate(arranged.layers):
+            parts = {
+                name: algorithm.space(algorithm.prepared(layer), target, each)
+                for name, algorithm in _ALGORITHMS.items()
+                if not algorithm.declines(algorithm.prepared(layer), target)
+            }
+            name = min(parts, key=lambda n: parts[n].estimate_ms(parts[n].default) or math.inf)
+            space.knob(_prefix(index) + "algorithm", [name])
+            space.include(_prefix(index), parts[name])
+        transposes = {"estimate_ms": arranged.transpose_ms(target)}
+        space.model(lambda _: transposes)
+        return space
+
+    def build(self, op: LayeredOp, target: Cpu, config: Config) -> Program:
+        arranged, steps = Arranged(op), []
+        for index, layer in enumerate(arranged.layers):
+            own = part_of(config, _prefix(index))
+            algorithm = _ALGORITHMS[own["algorithm"]]
+            steps.append(algorithm(algorithm.prepared(layer), target, own))
+        return arranged.program(target, steps, stored=arranged.layers[:-1])
+
+
+def _by_rows(layer: Layer, cpu: Cpu) -> type[Direct] | type[Depthwise]:
+    return Direct if Depthwise.declines(layer, cpu) else Depthwise
+
+
+def _ringed(layers: Sequence[Layer]) -> list[Layer]:
+    """With each intermediate cut down to the rows that the next layer reads at once."""
+    found = list(layers)
+    for index, reader in enumerate(layers[1:]):
+        ring: dict[str, Any] = {"outer": 0, "ring": reader.windows[0].reach}
+        found[index] = replace(found[index], y=replace(found[index].y, **ring))
+        found[index + 1] = replace(reader, x=replace(reader.x, **ring))
+    return found
+
+
+class _Rows:
+    """The one step of a fused chain."""
+
+    def __init__(self, layers: Sequence[Layer], cpu: Cpu, config: Config) -> None:
+        self.layers = _ringed(layers)
+        self.parts = [
+            _by_rows(layer, cpu)(layer, cpu, part_of(config, _prefix(index)))
+            for index, layer in enumerate(self.layers)
+        ]
+
+    def reserve(self, frame: Frame) -> None:
+        for part in self.parts:
+            part.reserve(frame)
+        for y in (layer.y for layer in self.layers[:-1]):
+            frame.reserve(y.name, y.dtype, y.ring * y.spatial[0], "private")
+
+    def pack(self, f: Function) -> None:
+        for part in self.parts:
+            part.pack(f)
+
+    def finish_packing(self, f: Function) -> None:
+        for part in self.parts:
+            part.finish_packing(f)
+
+    def run(self, f: Function) -> None:
+        last = self.layers[-1]
+        with f.parallel():
+            # For each intermediate, the first row not yet computed, numbered through the batch.
+            pending = [f.variable(0, "pending") for _ in self.layers[:-1]]
+
+            def compute(index: int, n: Expr, row: Expr) -> None:
+                layer, part = self.layers[index], self.parts[index]
+                w = layer.windows[0]
+                if index:
+                    top, done = f.let(row * w.stride - w.before), pending[index - 1]
+                    start = f.let(f.max(done.value - n * w.size, f.max(top, 0)))
+                    stop = f.let(f.min(top + w.reach, w.size))
+                    with f.loop(start, stop, name="row") as needed:
+                        compute(index - 1, n, needed)
+                    done.value = n * w.size + f.min(f.max(start, stop), w.size)
+                per_row = part.tiles // (layer.batch * w.out)
+                first = f.let((n * w.out + row) * per_row)
+                part.run_tiles(f, first, first + per_row)
+
+            with f.each([last.batch, last.windows[0].out]) as (n, row):
+                compute(len(self.layers) - 1, n, row)
+
+
+class Fused(Template):
+    name = "x86.fused"
+
+    def declines(self, op: Op, target: Cpu) -> str | None:
+        if not isinstance(op, LayeredOp) or not _is_chain(op):
+            return "it computes a chain of layers"
+        for layer in Arranged(op).layers:
+            if len(layer.windows) < 2 or layer.windows[0].transposed:
+                return "it needs an image whose rows each come from a few rows of the input"
+            if _by_rows(layer, target) is Direct and needs_staging(layer, dot_for(layer, target)):
+                return "a dense layer needs its whole input padded or converted first"
+        return None
+
+    def space(self, op: LayeredOp, target: Cpu, tolerance: float) -> Space:
+        space, arranged = Space(), Arranged(op)
+        layers = arranged.layers
+        for index, layer in enumerate(layers):
+            part = _by_rows(layer, target).space(layer, target, tolerance)
+            part.knob("parallel", ["pixels"])
+            space.include(_prefix(index), part)
+
+        # The parts' estimates count launches and trips to memory that fusing saves.
+        inner = sum(
+            2 * x.y.spatial[0] * x.windows[0].out * x.batch * ITEM_BYTES[x.y.dtype]
+            for x in layers[:-1]
+        )
+        moved = inner / target.threads
+        saved = costs.stream_cycles(target, moved, moved, inner + image_bytes(layers[0])) / 4
+        saved += (len(layers) - 1) * costs.LAUNCH_CYCLES
+        change = {"estimate_ms": arranged.transpose_ms(target) - saved / costs.CYCLES_PER_MS}
+        space.model(lambda _: change)
+        return space
+
+    def build(self, op: LayeredOp, target: Cpu, config: Config) -> Program:
+        arranged = Arranged(op)
+        return arranged.program(target, [_Rows(arranged.layers, target, config)])

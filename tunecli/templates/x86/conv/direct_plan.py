@@ -1,0 +1,181 @@
+"""Direct convolution on x86: its knobs, the sizes that follow from them, and their cost."""
+
+import math
+from dataclasses import replace
+
+from tunecli.core.machine import Cpu
+from tunecli.core.space import Config, Space
+from tunecli.core.tensors import ITEM_BYTES
+from tunecli.ops.conv.layer import Layer, View, Window
+from tunecli.templates.tir import ceil_div
+from tunecli.templates.x86.conv.algorithm import Algorithm, flattened, image_bytes, input_image
+from tunecli.templates.x86.emit import costs, staging
+from tunecli.templates.x86.emit.multiply import (
+    Dot,
+    add_register_tile,
+    busiest,
+    dot_for,
+    panel_cycles,
+)
+from tunecli.templates.x86.emit.taps import taps_per_output
+from tunecli.templates.x86.emit.vector import lanes_of
+
+
+def _phases(window: Window) -> tuple[int, int]:
+    """How many interleaved sets of outputs the width has, and the length of the longest."""
+    phases = window.stride if window.transposed else 1
+    return phases, ceil_div(window.out, phases)
+
+
+def _reads(window: Window) -> tuple[int, int]:
+    """The first input along the width that a tile reads, and one past the last."""
+    if not window.transposed:
+        return -window.before, window.size + window.after
+    last_out = math.prod(_phases(window)) - 1
+    first = ceil_div(window.before - window.reach + 1, window.stride)
+    return first, (last_out + window.before) // window.stride + 1
+
+
+def _is_converted(layer: Layer, dot: Dot) -> bool:
+    return layer.x.dtype != dot.operand or layer.in_channels % dot.width > 0
+
+
+def needs_staging(layer: Layer, dot: Dot) -> bool:
+    """Whether the input must first be padded or converted."""
+    first, last = _reads(layer.windows[-1])
+    return _is_converted(layer, dot) or first < 0 or last > layer.in_size[-1]
+
+
+class DirectPlan(Algorithm):
+    def __init__(self, layer: Layer, cpu: Cpu, config: Config) -> None:
+        super().__init__(layer, cpu, config)
+        self.dot, self.fold = dot_for(layer, cpu), config["fold"]
+        self.stored = self.lanes // self.fold  # the output channels in a vector of sums
+        self.rows = config["rows"]
+        self.width = layer.windows[-1]
+        self.phases, self.length = _phases(self.width)
+        self.tiles_per_line = ceil_div(self.length, self.rows) * self.phases
+        self.tiles = layer.batch * math.prod(layer.out_size[:-1]) * self.tiles_per_line
+        self.columns = ceil_div(layer.out_channels, self.stored)
+        self.steps = ceil_div(layer.in_channels, self.dot.width * self.fold)
+        self.vectors = min(config["vectors"], self.columns)
+        self.panels = ceil_div(self.columns, self.vectors)
+        self.depth = min(ceil_div(config["depth"], self.fold), self.steps)
+        self.blocks = ceil_div(self.steps, self.depth)
+        self.span = min(config["span"], self.tiles)
+        self.before = max(0, -_reads(self.width)[0])
+        self.staged = needs_staging(layer, self.dot)
+        # In a long line, only the tiles at its ends read the padded copy.
+        self.extent = (self.rows - 1) * self.width.stride + self.width.reach
+        self.unread = range(self.before + self.extent, self.before + self.width.size - self.extent)
+        if (
+            _is_converted(layer, self.dot)
+            or self.width.transposed
+            or len(self.unread) < 4 * self.extent
+        ):
+            self.unread = range(0)
+
+    @classmethod
+    def prepared(cls, layer: Layer) -> Layer:
+        return flattened(layer)
+
+    @classmethod
+    def add_knobs(cls, space: Space, layer: Layer, cpu: Cpu, tolerance: float) -> None:
+        dot, lanes = dot_for(layer, cpu), lanes_of(cpu, layer.x.dtype)
+        foldable = dot.width == 1 and layer.out_channels % lanes and layer.out_channels < 6 * lanes
+        folds = [n for n in (1, 2, 4, 8, 16) if n <= lanes and layer.in_channels % n == 0]
+        space.knob("fold", folds if foldable else [1])
+        columns = ceil_div(layer.out_channels * space.knobs["fold"][-1], lanes)
+        steps, spare = ceil_div(layer.in_channels, dot.width), 1 + (dot.operand == "int16")
+        add_register_tile(space, cpu, _phases(layer.windows[-1])[1], columns, spare)
+        space.couple("fold", "rows", "vectors")
+        space.require(
+            "every vector of a panel holds output channels",
+            lambda c: (c["vectors"] - 1) * lanes < layer.out_channels * c["fold"],
+        )
+        tiles = layer.batch * math.prod(layer.out_size)
+        space.knob("span", [n for n in (1, 2, 4, 8, 16, 32, 64, 256, 4096) if n < 2 * tiles])
+        depths = [n for n in (512, 256, 128, 64, 32, 16) if n < steps and n * layer.taps >= 64]
+        space.knob("depth", [steps, *depths])
+        space.couple("span", "depth")
+        space.knob(
+            "parallel", ["pixels", "channels"][: 1 + (columns * layer.groups > 1 < cpu.threads)]
+        )
+        space.knob("unroll", [1, 2, 4], 2)
+        space.knob("prefetch", ["none", "output", "all"])
+        space.require("partial sums fit in cache", lambda c: c["depth"] == steps or c["span"] <= 64)
+
+        def rounding(depth: int) -> float:
+            """Of a float32 sum: it grows with the root of the additions that follow one another."""
+            return 1.9e-8 * math.sqrt(layer.taps * depth + steps / depth)
+
+        if layer.sum_dtype == "float32":
+            allowed = max(tolerance, min(map(rounding, space.knobs["depth"])))
+            space.require("long sums are cut up", lambda c: rounding(c["depth"]) <= allowed)
+        space.also_start(parallel="channels", span=space.knobs["span"][-1])
+
+    def model(self) -> dict[str, float]:
+        layer, cpu, vector_bytes = self.layer, self.cpu, self.cpu.vector_bytes
+        taps = math.prod(map(taps_per_output, layer.windows[:-1]))
+        taps *= self.width.kernel / self.phases
+        panels, tiles = layer.groups * self.panels, self.tiles
+        if self.config["parallel"] == "pixels":
+            tiles = busiest(tiles, cpu.threads)
+        else:
+            panels = busiest(panels, cpu.threads)
+        visits, sums = tiles * panels, self.rows * self.vectors
+        merged = self.width.kernel if self._merges_taps else 1
+        step = panel_cycles(self.rows, self.columns, self.vectors) / self.panels
+        step *= 1 + 0.015 * max(0, self.rows - 11)  # each row is a stream of its own through L1
+        step += 0.1 / self.config["unroll"]
+        # A small tile's stores hide behind the next tile's start. A large one's do not.
+        ending = 10 + max(0, sums - 16) * 1.5 + sums * (0.3 + math.log2(self.fold))
+        compute = visits * (taps * self.steps * step + self.blocks * (taps / merged * 6 + ending))
+
+        spans = ceil_div(tiles, self.span)
+        panel_bytes = layer.taps * self.steps * self.columns / self.panels * vector_bytes
+        weights = panels * panel_bytes
+        footprint = image_bytes(layer) + layer.groups * self.panels * panel_bytes
+        pixel_bytes = layer.in_channels * ITEM_BYTES[self.dot.operand]
+        span_bytes = self.span * self.rows * pixel_bytes * taps / self.width.kernel
+        block_bytes = (panel_bytes + self.rows * pixel_bytes) / self.blocks
+        images = image_bytes(layer) / cpu.threads
+        memory = (
+            0.5 * costs.stream_cycles(cpu, spans * weights, weights + span_bytes, footprint)
+            + 0.3 * costs.stream_cycles(cpu, (tiles - spans) * weights, block_bytes, block_bytes)
+            + costs.stream_cycles(cpu, spans * (panels - 1) * span_bytes, span_bytes, footprint)
+            + costs.stream_cycles(cpu, images, images + weights, footprint)
+        )
+        memory, copy = max(memory, costs.cold_cycles(cpu, weights)), 0.0
+        if self.staged:
+            copied = 2 * input_image(layer).elements * pixel_bytes / layer.in_channels / cpu.threads
+            copied *= 1 - len(self.unread) / self.width.size
+            copy = costs.LAUNCH_CYCLES + copied / 60
+            copy += costs.stream_cycles(cpu, copied, copied, footprint)
+        return costs.estimate(compute, memory, copy + costs.packing_cycles(layer, weights)) | {
+            "span": min(self.span, tiles),
+            "depth": self.depth,
+            "sums": sums,
+            "block_in_l1": block_bytes / cpu.l1_bytes,
+            "weights_in_l2": weights / cpu.l2_bytes,
+        }
+
+    def _padded(self) -> staging.Image:
+        image, width = input_image(self.layer), self.before + max(_reads(self.width)[1], 1)
+        channels = ceil_div(image.channels, self.dot.width) * self.dot.width
+        return replace(image, channels=channels, size=(*image.size[:-1], width))
+
+    def _source(self) -> View:
+        if not self.staged:
+            return self.layer.x
+        return self._padded().channels_last(self.region("input"), self.dot.operand)
+
+    @property
+    def _panel_size(self) -> int:
+        return self.layer.taps * self.steps * self.vectors * self.lanes
+
+    @property
+    def _merges_taps(self) -> bool:
+        """Whether the taps along the width and their channels are one run of the input."""
+        plain = not self.width.transposed and self.width.dilation == 1
+        return plain and self.blocks == 1 and self.layer.groups == 1

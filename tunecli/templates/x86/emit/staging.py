@@ -1,0 +1,122 @@
+"""Copies that bring a tensor into the form that an algorithm wants, or back."""
+
+import math
+from dataclasses import dataclass
+
+from tunecli.core.tensors import ITEM_BYTES
+from tunecli.ops.conv.layer import View, strides_of
+from tunecli.templates.tir import ceil_div
+from tunecli.templates.x86.emit.frame import Function
+from tunecli.templates.x86.emit.vector import Lanes
+
+
+@dataclass(frozen=True)
+class Image:
+    """The extents of a layer's input or output."""
+
+    batch: int
+    groups: int
+    channels: int  # per group
+    size: tuple[int, ...]
+
+    @property
+    def elements(self) -> int:
+        return self.batch * self.groups * self.channels * math.prod(self.size)
+
+    def channels_last(self, name: str, dtype: str) -> View:
+        letters = "DHW"[: len(self.size)]
+        sizes = {"N": self.batch, "G": self.groups, "C": self.channels}
+        stride = strides_of(f"N{letters}GC", sizes | dict(zip(letters, self.size, strict=True)))
+        return View(name, dtype, stride["N"], stride["G"], 1, tuple(stride[c] for c in letters))
+
+
+def to_channels_last(f: Function, name: str, image: Image) -> None:
+    """From the tensor `name` to the region `name`_last."""
+    channels, pixels = image.groups * image.channels, math.prod(image.size)
+    _transpose(f, name, f"{name}_last", image.batch, channels, pixels)
+
+
+def to_channels_first(f: Function, name: str, image: Image) -> None:
+    channels, pixels = image.groups * image.channels, math.prod(image.size)
+    _transpose(f, f"{name}_last", name, image.batch, pixels, channels)
+
+
+def _transpose(f: Function, source: str, target: str, batch: int, rows: int, columns: int) -> None:
+    """Matrices of rows × columns to their mirror images, in squares that fit the registers."""
+    with f.parallel():
+        a, b = f.memory(source), f.memory(target)
+        n = min(16, f.cpu.vector_bytes // max(4, ITEM_BYTES[a.dtype]))
+        # Each thread keeps to one part of the longer side, which is the image: as the layer does.
+        grid = [ceil_div(rows, n), ceil_div(columns, n)]
+        flipped = columns > rows
+        with f.each([batch, *grid[:: -1 if flipped else 1]]) as (matrix, *square):
+            row, column = (f.let(i * n) for i in square[:: -1 if flipped else 1])
+            at = f.let(matrix * rows * columns)
+            start, end = a + f.let(at + row * columns + column), b + f.let(at + column * rows + row)
+            ragged = [row + n <= rows] * bool(rows % n) + [column + n <= columns] * bool(
+                columns % n
+            )
+            for whole in f.branches(f.all(*ragged)):
+                high, wide = (n, n) if whole else (rows - row, columns - column)
+                loads = (Lanes(n, f.select(i < high, wide, 0)) for i in range(n))
+                lines = [
+                    f.let(f.load_raw(start, i * columns, lanes)) for i, lanes in enumerate(loads)
+                ]
+                for j, line in enumerate(f.transposed(lines)):
+                    f.store_raw(end, j * rows, line, Lanes(n, f.select(j < wide, high, 0)))
+
+
+def pad(
+    f: Function,
+    source: View,
+    image: Image,
+    target: View,
+    padded: Image,
+    before: int,
+    unread: range = range(0),
+) -> None:
+    """Copy to a wider image with more channels or another type, zero wherever nothing lands.
+
+    The `unread` columns of the wider image may be left out.
+    """
+    with f.parallel():
+        x, out = f.memory(source.name), f.memory(target.name)
+        width = f.cpu.vector_bytes // ITEM_BYTES[target.dtype]
+        converts = source.dtype != target.dtype
+        # A whole line is one run of memory, unless channels are added.
+        solid = image.channels == padded.channels and source == image.channels_last(
+            source.name, source.dtype
+        )
+        pixel = image.groups * image.channels
+        runs = [1, 1] if solid else [padded.size[-1], image.groups]
+        with f.each([image.batch, *image.size[:-1], *runs]) as (n, *at, column, group):
+            to = out + f.let(target.at(n, group, 0, [*at, column]))
+            start = x + f.let(source.at(n, group, 0, [*at, column - before]))
+            length = padded.size[-1] * pixel if solid else padded.channels
+            first, last = 0, image.channels
+            if solid:
+                first, last = max(0, before * pixel), min(length, (before + image.size[-1]) * pixel)
+            inside = solid or f.all(column >= before, column < before + image.size[-1])
+            copies = [(first, last, True)]
+            if solid and unread:
+                copies = [(first, unread.start * pixel, True), (unread.stop * pixel, last, True)]
+            for low, high, copied in (0, first, False), *copies, (last, length, False):
+                whole, rest = divmod(max(0, min(high, length) - low), width)
+                for begin, turns, count in (low, whole, width), (low + whole * width, 1, rest):
+                    if turns and count:
+                        with f.loop(turns) as turn:
+                            i = begin + turn * width
+                            lanes = Lanes(width, f.select(inside, count, 0) if copied else 0)
+                            value = f.load_raw(start, i, lanes)
+                            if converts:
+                                value = f.cast(f.widen(value, source.dtype), target.dtype)
+                            f.store_raw(to, i, value, Lanes(width, count))
+
+
+def copy(f: Function, source: str, target: str, size: int) -> None:
+    """This thread's share of `size` elements."""
+    a, b = f.memory(source), f.memory(target)
+    width = f.cpu.vector_bytes // ITEM_BYTES[a.dtype]
+    with f.each([ceil_div(size, width)]) as (vector,):
+        lanes = f.lanes(width, vector * width, size)
+        f.store_raw(b, vector * width, f.load_raw(a, vector * width, lanes), lanes)

@@ -1,0 +1,1 @@
+"""Kernels that read an image between its pixels."""

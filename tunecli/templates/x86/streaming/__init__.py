@@ -1,0 +1,1 @@
+"""Kernels that are bound by memory: elementwise operators, pools and copies."""

@@ -1,0 +1,243 @@
+"""What kernels that stream through memory share: their knobs, their loops and their arithmetic."""
+
+import contextlib
+import math
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+from numpy.polynomial import Polynomial
+
+from tunecli.core.machine import Cpu
+from tunecli.core.space import Config, Space
+from tunecli.core.tensors import ITEM_BYTES
+from tunecli.ops.base import Op
+from tunecli.ops.maths import Maths, economised
+from tunecli.templates.base import Program, Template
+from tunecli.templates.tir import Expr, Memory
+from tunecli.templates.x86.emit import costs
+from tunecli.templates.x86.emit.frame import LINE_BYTES, Frame, Function
+from tunecli.templates.x86.emit.multiply import unrolled
+from tunecli.templates.x86.emit.vector import Lanes, VectorEmitter, lane_count, scalar_type
+
+_EXP2 = Polynomial([math.log(2) ** k / math.factorial(k) for k in range(12)])
+_SCALE = "llvm.x86.avx512.mask.scalef.ps.512"
+
+
+class VectorMaths(Maths):
+    """An operator's own expressions, emitted for whole vectors."""
+
+    def __init__(self, f: VectorEmitter) -> None:
+        super().__init__()
+        self.f = f
+
+    def let(self, value: Expr) -> Expr:
+        return self.f.let(value)
+
+    def exp2(self, x: Expr) -> Expr:
+        """Of float32, as 2ⁿ·2ʳ with n whole. It saturates at 0 and at infinity."""
+        f, width = self.f, lane_count(x)
+        scales = self.f.cpu.vector_bytes == 64 and width % 16 == 0
+        x = f.let(x)
+        if not scales:
+            x = f.let(self.select(x < -127, -127, x))
+            x = f.let(self.select(x > 128, 128, x))
+        n = f.let(self.rounded(x, "round"))
+        value = f.let(self.polynomial(x - n, economised(_EXP2, 6, -0.5, 0.5)))
+        if not scales:  # the sum leaves n + 127 in the lowest bits
+            return value * f.bits_as(f.bits_as(n + (2**23 + 127), "int32") << 23, "float32")
+        unmasked = f.const(-1, "int16"), f.const(4, "int32")  # and in the current rounding mode
+        parts = [
+            [f.shuffle([v], range(at, at + 16)) for v in (value, n)] for at in range(0, width, 16)
+        ]
+        return f.shuffle([f.intrinsic(_SCALE, a, b, a, *unmasked) for a, b in parts], range(width))
+
+    def alternating(self, x: Expr, n: Expr) -> Expr:
+        f = self.f
+        if scalar_type(x) != "float32":
+            return super().alternating(x, n)
+        whole = f.cast(self.tirx.min(f.intrinsic("llvm.fabs", n), 2.0**30), "int32")
+        return f.bits_as(f.bits_as(x, "int32") ^ (whole << 31), "float32")
+
+
+class Kernel:
+    """A streaming kernel planned for one config. Planning and `cycles` need no TVM."""
+
+    packs = False  # whether `pack` has anything to do
+
+    def __init__(self, op: Any, cpu: Cpu, config: Config) -> None:
+        self.op, self.cpu, self.config = op, cpu, config
+        self.width = cpu.vector_bytes // ITEM_BYTES[op.wide]
+
+    @classmethod
+    def declines(cls, op: Any, cpu: Cpu) -> str | None:
+        return None
+
+    @classmethod
+    def add_knobs(cls, space: Space, op: Any, cpu: Cpu) -> None:
+        space.knob("unroll", [2, 1, 4])
+
+    def cycles(self) -> float:
+        """Of arithmetic, on one core."""
+        return self.op.flops() / self.width
+
+    def fetch(
+        self, f: Function, memory: Memory, count: int, ahead: int = 0, out: bool = False
+    ) -> None:
+        """Ask for `count` elements that lie so many `ahead`: by default, 16 cache lines.
+
+        A long loop body fills the core's window, so it would not reach the next misses in time.
+        """
+        line = LINE_BYTES // ITEM_BYTES[memory.dtype]
+        if self.config["prefetch"] == "all" or (self.config["prefetch"] == "inputs" and not out):
+            for at in range(0, count, line):
+                f.prefetch(memory, at + (ahead or 16 * line))
+
+    def items(self) -> int:
+        """How many pieces of work the threads share."""
+        return 1 << 20
+
+    def reserve(self, frame: Frame) -> None:
+        pass
+
+    def pack(self, f: Function) -> None:
+        """One thread's share of preparing the constants."""
+
+    def prepare(self, f: Function) -> None:
+        """Parallel steps that must end before `run` starts."""
+
+    @abstractmethod
+    def run(self, f: Function) -> None:
+        """One thread's share."""
+
+
+class Streaming(Template):
+    """The template that runs the operators of one class by one `Kernel`."""
+
+    purpose: ClassVar[str]
+    kernel: ClassVar[type[Kernel]]
+
+    def declines(self, op: Op, target: Cpu) -> str | None:
+        if not isinstance(op, self.computes):
+            return f"it computes {self.purpose}"
+        return self.kernel.declines(op, target)
+
+    def space(self, op: Op, target: Cpu, tolerance: float) -> Space:
+        space, moved = Space(), op.moved_bytes()
+        self.kernel.add_knobs(space, op, target)
+        space.knob("parallel", [True, False] if target.threads > 1 else [False])
+
+        def model(config: Config) -> dict[str, float]:
+            kernel = self.kernel(op, target, config)
+            threads = target.threads if config["parallel"] else 1
+            share = math.ceil(kernel.items() / threads) / kernel.items()
+            compute = kernel.cycles() * share
+            memory = costs.stream_cycles(target, moved * share, moved * share, moved)
+            cycles = costs.overlapped(compute, memory) + costs.LAUNCH_CYCLES * (1 + (threads > 1))
+            return {"estimate_ms": cycles / costs.CYCLES_PER_MS, "compute_cycles": compute}
+
+        space.model(model)
+        return space
+
+    def build(self, op: Op, target: Cpu, config: Config) -> Program:
+        kernel, frame = self.kernel(op, target, config), Frame(target, op.inputs(), op.outputs())
+        kernel.reserve(frame)
+
+        def pack(f: Function) -> None:
+            f.threads = f.threads if config["parallel"] else 1
+            with f.parallel():
+                kernel.pack(f)
+
+        def run(f: Function) -> None:
+            f.threads = f.threads if config["parallel"] else 1
+            kernel.prepare(f)
+            with f.parallel():
+                kernel.run(f)
+
+        return frame.program(run, pack if kernel.packs else None)
+
+
+def add_prefetch(space: Space, op: Op, cpu: Cpu, default: str = "all") -> None:
+    """The knob for `Kernel.fetch`."""
+    beyond_l2 = op.moved_bytes() > cpu.l2_bytes
+    space.knob("prefetch", ["none", "inputs", "all"] if beyond_l2 else ["none"], default)
+
+
+def sweep(
+    f: VectorEmitter,
+    count: Expr,
+    width: int,
+    unroll: int = 1,
+    aligned: Memory | None = None,
+    grain: int = 1,
+) -> Iterator[tuple[Expr, Lanes]]:
+    """Vectors that cover `count` elements. They may overlap, so the body must bear repeating.
+
+    With `aligned`, all but the first and the last start on a multiple of their size in it: users'
+    arrays lie anywhere, and an access across two cache lines costs double. They keep to multiples
+    of `grain` elements all the same.
+    """
+    for long in f.branches(count >= width):
+        if not long:
+            yield 0, Lanes(width, count)
+            continue
+        whole, start = Lanes(width, width), 0
+        if aligned and not (isinstance(count, int) and count < 4 * width):
+            yield 0, whole
+            element = _address(f, aligned) >> (ITEM_BYTES[aligned.dtype].bit_length() - 1)
+            start = f.let(width - (element & (width - grain)))
+        for turn in unrolled(f, f.let(f.div(count - start - 1, width)), unroll):
+            yield start + turn * width, whole
+        yield count - width, whole
+
+
+def _address(f: VectorEmitter, memory: Memory) -> Expr:
+    """As int64. One of TVM's passes fails on a plain cast, so the pointer goes through a slot."""
+    slot, first_field = f.array("int64", 1), 1  # TVM's number for a DLTensor's `data`
+    pointers = [f.tirx.address_of(f.read(place)) for place in (slot, memory)]
+    f.call(f.tirx.tvm_struct_set(pointers[0], 0, first_field, pointers[1]))
+    return f.read(slot)
+
+
+@contextlib.contextmanager
+def planes(
+    f: Function, outer: Sequence[int], height: int
+) -> Iterator[tuple[list[Expr], Expr, Expr]]:
+    """This thread's share of lines: each plane's index, and the range of its lines to compute."""
+    first, last = f.share(math.prod(outer) * height)
+    with f.loop(f.div(first, height), f.div(last + height - 1, height), name="plane") as plane:
+        top = f.let(plane * height)
+        yield (
+            f.unravel(plane, outer),
+            f.let(f.max(first - top, 0)),
+            f.let(f.min(last - top, height)),
+        )
+
+
+def constants(f: VectorEmitter, values: Sequence[float], dtype: str) -> Expr:
+    """A vector of these numbers."""
+    return f.shuffle([f.const(value, dtype) for value in values], range(len(values)))
+
+
+def counting(f: VectorEmitter, start: Expr, width: int) -> Expr:
+    """The int32 vector start, start + 1 and so on. TVM would build a `Ramp` lane by lane."""
+    return constants(f, range(width), "int32") + f.cast(f.index(start), "int32")
+
+
+def pairwise_sum(values: Sequence[Expr]) -> Expr:
+    """Its additions do not wait for one another."""
+    half = len(values) // 2
+    return pairwise_sum(values[:half]) + pairwise_sum(values[half:]) if half else values[0]
+
+
+def weighted(f: VectorEmitter, terms: Sequence[tuple[Expr, Expr]]) -> Expr:
+    """The sum of vectors times their weights. A lone term has the weight 1, and keeps its bits."""
+    (total, weight), *rest = terms
+    if rest:
+        total = total * weight
+    for value, weight in rest:
+        width = value.ty.dtype.lanes
+        total = f.fma(
+            value, weight if weight.ty.dtype.lanes == width else f.splat(weight, width), total
+        )
+    return total

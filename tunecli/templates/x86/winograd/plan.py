@@ -1,0 +1,124 @@
+"""Winograd on x86: the sizes and the layout in memory that follow from a config."""
+
+import math
+from functools import cached_property
+
+from tunecli.core.machine import Cpu
+from tunecli.core.space import Config
+from tunecli.ops.conv.layer import Layer, Window
+from tunecli.ops.fields import spatial_letters
+from tunecli.templates import bilinear
+from tunecli.templates.bilinear import Axis
+from tunecli.templates.tir import Expr, ceil_div
+from tunecli.templates.x86.conv.algorithm import Algorithm
+
+_MOST_TILE_POINTS = 1024  # a tile's passes then work within 64 KB
+_MOST_PACKED_BYTES = 192 << 20
+_MOST_BLOCK_BYTES = 48 << 20
+# Paired products round a little more on the test inputs, and more again where a few channels of
+# the input or the weights stand far above the rest.
+_PAIRED_MARGIN = 3
+
+PREFETCH = ("none", "weights", "images", "all")  # each adds to the one before; `all`, the workspace
+
+
+def letters(layer: Layer) -> str:
+    return spatial_letters(len(layer.windows)).lower()
+
+
+def axes_of(window: Window, tile: int, piece: int, nest: int = 0) -> tuple[Axis, ...]:
+    if nest:
+        return bilinear.nested_axes(window, tile, nest)
+    if tile == 1 and (piece or not window.transposed):
+        piece = 1  # untransformed: the taps join the sum
+    return (bilinear.plan_axis(window, tile, piece),)
+
+
+class WinogradPlan(Algorithm):
+    paired = False  # whether the products are those of `paired.py`
+
+    def __init__(self, layer: Layer, cpu: Cpu, config: Config) -> None:
+        super().__init__(layer, cpu, config)
+        axes: tuple[Axis, ...] = ()
+        for c, window in zip(letters(layer), layer.windows, strict=True):
+            nest = config["nest"] if c == "w" else 0
+            axes += axes_of(window, config[f"tile_{c}"], config[f"piece_{c}"], nest)
+        self.axes = axes
+        self.points = self.tiles = self.terms = self.fans = 1
+        for axis in axes:
+            self.points *= axis.points
+            self.tiles *= axis.tiles
+            self.terms *= axis.terms
+            self.fans *= axis.fans
+        self.tiles *= layer.batch
+        self.rows, self.vectors = config["rows"], config["vectors"]
+        self.parallel = config["parallel"]
+        self.in_vectors = ceil_div(layer.in_channels, self.lanes)
+        self.out_vectors = ceil_div(layer.out_channels, self.lanes)
+        # The product for one point and group: tiles × `steps` by `steps` × `columns` vectors.
+        self.steps, self.columns = self.terms * layer.in_channels, self.fans * self.out_vectors
+        self.panels = ceil_div(self.columns, self.vectors)
+        self.depth = min(config["depth"] // self.lanes, self.terms * self.in_vectors)  # in vectors
+        self.chunks = ceil_div(self.terms * self.in_vectors, self.depth)
+        self.unroll = config["unroll"] if layer.in_channels > 4 else 4
+        self.row_tiles = ceil_div(self.tiles, self.rows)
+        self.block = min(config["block"], self.row_tiles)  # in row tiles
+        # With `late`, U holds the last axis's taps as planes, and each serves a span of points.
+        self.span, self.planes = axes[-1].g.shape if config["late"] else (1, 1)
+        self.outer_points = self.points // self.span
+        # A tile's workspace is [vector, slot, lane], with a slot for each point. A point's sums
+        # overwrite the inputs of the point before, unless another thread may still need those.
+        self.shift = self.points if self.parallel == "stages" else self.span
+        self.slots = (self.points + self.shift) | 1  # odd, to spread over the cache's sets
+        self.tile_vectors = layer.groups * max(self.terms * self.in_vectors, self.columns)
+        self.tile_size = (self.tile_vectors * self.slots | 1) * self.lanes
+        self.weight_grid = [axis.distinct.points for axis in axes[: len(axes) - (self.span > 1)]]
+        self.distinct_points = math.prod(self.weight_grid)
+        self.weight_bytes = self.panel_start(self.distinct_points, 0, 0) * 4
+
+    def fetches(self, level: str) -> bool:
+        return PREFETCH.index(self.config["prefetch"]) >= PREFETCH.index(level)
+
+    def panel_start(self, point: Expr, group: Expr, column: Expr) -> Expr:
+        """In U, which is [distinct point, group, panel, step, plane, vector, lane]."""
+        size = self.steps * self.planes * self.lanes
+        # A spare line keeps the points, which packing writes side by side, off one cache set.
+        pitch = self.layer.groups * self.columns * size + 16
+        return point * pitch + (group * self.columns + column) * size
+
+    @property
+    def tile_grid(self) -> list[int]:
+        return [self.layer.batch, *(axis.tiles for axis in self.axes)]
+
+    @property
+    def usual_block(self) -> int:
+        """The row tiles in most blocks, once those are evened out."""
+        own = self.row_tiles // (self.cpu.threads if self.parallel == "tiles" else 1) or 1
+        return own // ceil_div(own, self.block)
+
+    @property
+    def block_bytes(self) -> int:
+        return self.block * self.rows * self.tile_size * 4
+
+    @cached_property
+    def error(self) -> float:
+        additions = self.steps / self.chunks + self.chunks
+        margin = _PAIRED_MARGIN if self.paired else 1
+        return margin * bilinear.rounding_error(self.axes, additions)
+
+    @property
+    def room(self) -> int:
+        """The most vectors that a tile holds between two passes of a transform."""
+        return math.prod(max(*a.a.shape, *a.b.shape, *a.g.shape) for a in self.axes)
+
+    @cached_property
+    def fits(self) -> bool:
+        return (
+            self.room <= _MOST_TILE_POINTS
+            and self.weight_bytes <= max(_MOST_PACKED_BYTES, 8 * self.layer.weights)
+            and self.block_bytes <= _MOST_BLOCK_BYTES
+        )
+
+    def sound(self, tolerance: float) -> bool:
+        exact_enough = (self.points == 1 and not self.paired) or self.error <= tolerance
+        return self.vectors <= self.columns and exact_enough and self.fits

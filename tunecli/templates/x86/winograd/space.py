@@ -1,0 +1,195 @@
+"""Winograd on x86: where it applies, its knobs, and a config's estimated cost."""
+
+import math
+from functools import partial, reduce
+
+from tunecli.core.machine import Cpu
+from tunecli.core.space import Config, Space
+from tunecli.core.tensors import is_integer
+from tunecli.ops.conv.layer import Layer, Window
+from tunecli.templates import bilinear
+from tunecli.templates.bilinear import MAX_POINTS
+from tunecli.templates.tir import ceil_div
+from tunecli.templates.x86.conv.algorithm import image_bytes
+from tunecli.templates.x86.emit import costs
+from tunecli.templates.x86.emit.multiply import add_register_tile, busiest, panel_cycles
+from tunecli.templates.x86.emit.vector import lanes_of
+from tunecli.templates.x86.winograd import pairing
+from tunecli.templates.x86.winograd.plan import PREFETCH, WinogradPlan, axes_of, letters
+from tunecli.templates.x86.winograd.transforms import transform_cycles
+
+_NESTED_TAPS = 7  # the shortest kernel for which nesting can pay
+
+
+def declines(planned: type[WinogradPlan], layer: Layer, cpu: Cpu) -> str | None:
+    if is_integer(layer.x.dtype) or layer.x.dtype == "float64":
+        return "its transforms round in float32"
+    if not all(map(bilinear.supports, layer.windows)):
+        return "a transposed axis has both a stride and a dilation"
+    apart = (w.kernel == 1 or (w.kernel <= w.stride and not w.transposed) for w in layer.windows)
+    if all(apart) and not planned.paired:
+        return "no two outputs share an input"
+    widest = max(layer.in_channels, layer.out_channels)
+    if layer.groups > 1 and 2 * widest <= lanes_of(cpu, "float32"):
+        return "the groups are too narrow"
+    plainest: Config = {f"{knob}_{c}": 1 for c in letters(layer) for knob in ("tile", "piece")}
+    plainest |= {"rows": 14, "vectors": 1, "depth": 64, "unroll": 1, "late": False, "nest": 0}
+    fits = planned(layer, cpu, plainest | {"parallel": "tiles", "block": 1}).fits
+    return None if fits else "its weights or one tile would take too much memory"
+
+
+def _tile_choices(window: Window, piece: int, nest: int) -> list[int]:
+    taps = ceil_div(window.kernel, nest) if nest else piece or bilinear.phase_taps(window)
+    most = 1 if taps == 1 else MAX_POINTS + 1 - taps
+    counts = {axes_of(window, tile, piece, nest)[0].tiles: tile for tile in range(most, 0, -1)}
+    return sorted({1, *counts.values()})  # a larger tile that saves none only costs
+
+
+def _add_tiles(space: Space, layer: Layer) -> dict[str, list[int]]:
+    """The knobs of each axis's algorithm. Gives the tiles that go with the others' defaults."""
+    tiles: dict[str, dict[tuple[int, int], list[int]]] = {}
+    for c, w in zip(letters(layer), layer.windows, strict=True):
+        pieces = bilinear.piece_choices(w)
+        nestable = c == "w" and w.stride == 1 and w.kernel >= _NESTED_TAPS and not w.transposed
+        nests = [n for n in (2, 3, 4, 5, 6) if nestable and w.kernel <= 8 * n]
+        ways = [(piece, 0) for piece in pieces] + [(pieces[0], nest) for nest in nests]
+        tiles[c] = {way: _tile_choices(w, *way) for way in ways}
+        space.knob(f"tile_{c}", sorted({t for choices in tiles[c].values() for t in choices}))
+        space.knob(f"piece_{c}", pieces)
+        space.couple(f"tile_{c}", f"piece_{c}", *["nest"] * (c == "w"))
+    space.knob("nest", [0, *nests])
+
+    def suited(config: Config) -> bool:
+        return all(
+            config[f"tile_{c}"] in own.get((config[f"piece_{c}"], config["nest"] * (c == "w")), ())
+            for c, own in tiles.items()
+        )
+
+    space.require("each tile suits its piece", suited)
+    return {c: next(iter(own.values())) for c, own in tiles.items()}
+
+
+def add_knobs(space: Space, layer: Layer, cpu: Cpu, paired: bool) -> None:
+    tiles = _add_tiles(space, layer)
+    fans = math.prod(w.stride for w in layer.windows if w.transposed)
+    columns = fans * ceil_div(layer.out_channels, lanes_of(cpu, "float32"))
+    most_rows = min(16, layer.batch * math.prod(layer.out_size))
+    add_register_tile(space, cpu, most_rows, columns, **(pairing.REGISTERS if paired else {}))
+    space.knob("block", [1, 2, 3, 4, 6, 8, 12, 16, 24, 48])
+    # Stages pass the workspace between cores. On two that gains a few per cent at best, and costs
+    # up to half whenever they do not share an L3.
+    space.knob("parallel", ["tiles", "channels", "stages"][: min(cpu.threads, 3 - paired)])
+    space.knob("prefetch", PREFETCH, "images")
+    space.couple("block", "parallel")
+    steps = layer.taps * ceil_div(layer.in_channels, 16) * 16
+    space.knob("depth", [n for n in (16, 32, 64, 128, 256) if n < 2 * steps], 64)
+    space.couple("vectors", "depth")  # their product is what must stay in L1
+    space.knob("unroll", [1] if paired else [1, 2, 4], 2)
+    space.knob("late", [False] if paired else [False, True])
+
+    def late_is_possible(c: Config) -> bool:
+        transformed = c["nest"] or min(c["tile_w"], c["piece_w"]) > 1
+        return transformed and (c["rows"] + 1) * 2 * c["vectors"] + 4 <= cpu.registers
+
+    space.require(
+        "late needs a transformed width, and registers for two points",
+        lambda c: not c["late"] or late_is_possible(c),
+    )
+
+    # Untransformed, it is always exact enough.
+    space.also_start(**{f"piece_{c}": space.knobs[f"piece_{c}"][-1] for c in tiles})
+    # Larger tiles need a shorter sum to stay within the tolerance, and few tiles need `late`.
+    for size, width, depth in (2, 2, 64), (4, 4, 64), (4, 7, 32), (7, 7, 32), (3, 4, 16):
+        start = {
+            f"tile_{c}": max(t for t in choices if t <= (width if c == "w" else size))
+            for c, choices in tiles.items()
+        }
+        start["depth"] = min(depth, space.knobs["depth"][-1])
+        space.also_start(**start, parallel="tiles", block=4)
+        space.also_start(**start, parallel="channels", block=24, late=size > 2 and not paired)
+
+
+def model(plan: WinogradPlan) -> dict[str, float]:
+    layer, cpu, threads = plan.layer, plan.cpu, plan.cpu.threads
+    all_panels = layer.groups * plan.panels
+    # The busiest thread's share of the row tiles, of the products, and of the two transforms.
+    row_tiles, products, ins, outs, launches = plan.row_tiles, 1.0, 1.0, 1.0, 1
+    if plan.parallel == "tiles":
+        row_tiles = busiest(row_tiles, threads)
+    elif plan.parallel == "channels":
+        own = busiest(all_panels, threads) * plan.vectors
+        products = outs = min(1, own / layer.groups / plan.columns)
+    else:
+        items = plan.outer_points * all_panels
+        products, ins = busiest(items, threads) / items, 1 / threads
+        outs, launches = ins, 3 * ceil_div(row_tiles, plan.block)
+    blocks = ceil_div(row_tiles, plan.block)
+    tiles, sums = row_tiles * plan.rows, plan.rows * plan.vectors
+    in_vectors = layer.groups * plan.terms * plan.in_vectors
+    out_vectors = layer.groups * plan.columns
+
+    per_step = pairing.step_cycles if plan.paired else panel_cycles
+    step = per_step(plan.rows, plan.columns, plan.vectors)
+    step += plan.panels * 0.3 / (5 if plan.paired else plan.unroll)
+    if plan.span > 1:  # per point: two share a step, with the work of making their weights
+        pair = max(
+            plan.rows + plan.planes / 3, (2 * plan.rows / plan.vectors + plan.planes + 1) / 2
+        )
+        step = plan.columns * (pair * 1.08 + 0.1) / 2 * (1.15 if sums < 6 else 1)
+    step *= 1 + 0.08 * (plan.vectors == 1 and plan.span == 1) + 0.005 * plan.fetches("weights")
+    overhead = plan.chunks * (plan.rows * plan.columns + 20 * plan.panels)
+    overhead += plan.terms * plan.in_vectors * plan.panels * 4
+    visits = products * row_tiles * plan.points * layer.groups
+    multiply = visits * (plan.steps * step + 0.4 * overhead)
+    if plan.paired:
+        multiply += tiles * plan.points * (15 + 2 * in_vectors + 1.5 * products * out_vectors)
+    transforms = tiles * ins * in_vectors * transform_cycles(plan.axes, "b")
+    transforms += tiles * outs * out_vectors * transform_cycles(plan.axes, "a")
+
+    weights, images = products * plan.weight_bytes, image_bytes(layer) / threads
+    per_tile = plan.points * cpu.vector_bytes
+    block = tiles / blocks * per_tile * max(in_vectors * ins, out_vectors * outs)
+    own, everything = weights + block, plan.weight_bytes + block * threads
+    chunk = plan.depth * plan.lanes * plan.vectors * plan.planes * cpu.vector_bytes
+    reach = block + min(weights, block + 0.3 * cpu.l2_bytes)  # what passes between two uses
+    workspace = tiles * per_tile * (in_vectors * ins + out_vectors * outs)
+    again = plan.outer_points / plan.distinct_points - 1  # of points that share weights
+    reuses = row_tiles * ceil_div(plan.span, 2) - blocks
+    stream = partial(costs.stream_cycles, cpu)
+    carry = stream(workspace, reach, block * threads)
+    # The factors below were fitted to about a thousand trials of 26 layers.
+    fetch = stream(blocks * weights, own, everything + image_bytes(layer) / blocks)
+    fetch += 0.75 * stream(blocks * weights * again, min(own, cpu.l2_bytes), 0)
+    fetch += stream(reuses * weights, chunk, chunk) + 3.3 * carry
+    fetch = max(fetch, costs.cold_cycles(cpu, weights))
+    multiply *= 1 + 0.08 * min(1, max(0, chunk / cpu.l1_bytes - 0.5))
+    # Prefetching pays only for what comes from beyond L2.
+    fetch *= 1 if plan.fetches("weights") else 1 + 0.5 * max(cpu.cold, costs.past_l2(cpu, own))
+    far = max(cpu.cold, costs.past_l2(cpu, (images + own) / 2))
+    outside = stream(images, images + own, everything + image_bytes(layer))
+    carry += outside * (0.7 if plan.fetches("images") else 0.65 + far)
+    longer, shorter = (0.83, 0.45) if plan.paired else (1, 0.1)  # busier pipes hide less waiting
+    cycles = longer * max(multiply, fetch) + shorter * min(multiply, fetch)
+    cycles += 0.5 * transforms + carry
+    cycles += 1.5 * launches * costs.LAUNCH_CYCLES + costs.packing_cycles(layer, weights)
+    if plan.parallel == "stages":  # much of the workspace then comes from other cores' caches
+        cycles += 8 * workspace / 64
+    elif plan.parallel == "channels":  # neighbouring lines of the output go to different cores
+        cycles += 8 * tiles * outs * out_vectors * math.prod(len(axis.a) for axis in plan.axes)
+    return {
+        "estimate_ms": cycles / costs.CYCLES_PER_MS,
+        "compute_ms": multiply / costs.CYCLES_PER_MS,
+        "memory_ms": fetch / costs.CYCLES_PER_MS,
+        "transform_ms": transforms / costs.CYCLES_PER_MS,
+        "carry_ms": carry / costs.CYCLES_PER_MS,
+        "block": ceil_div(row_tiles, blocks),
+        "depth": plan.depth,
+        "unroll": plan.unroll,
+        "sums": sums,
+        "points": plan.points,
+        "variant": reduce(lambda n, axis: 41 * n + axis.points, plan.axes, plan.span),
+        "weight_reuse": tiles / blocks,
+        "block_in_l1": chunk / cpu.l1_bytes,
+        "block_in_l2": block / cpu.l2_bytes,
+        "weights_in_l2": weights / cpu.l2_bytes,
+    }
