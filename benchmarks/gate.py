@@ -22,7 +22,7 @@ from tunecli.bench.run import bench
 from tunecli.commands.export import export
 from tunecli.core.results import write_results
 from tunecli.core.settings import Settings
-from tunecli.report.verdicts import judge
+from tunecli.report.regression.verdicts import judge
 from tunecli.spec.workloads import workload_from
 
 LAYER = {"op": "conv2d", "layout": "NHWC", "kernel": 3, "padding": 1}

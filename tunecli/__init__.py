@@ -9,7 +9,7 @@ __version__ = "0.1.0"
 _PUBLIC = {
     "InputError": "tunecli.core.errors",
     "load": "tunecli.runtime.library",
-    "read_report": "tunecli.report.frames",
+    "read_report": "tunecli.report.run.frames",
 }
 __all__ = list(_PUBLIC)
 

@@ -7,7 +7,7 @@ from typing import Any
 from tunecli.core.errors import InputError
 from tunecli.core.machine import Target
 from tunecli.core.results import Result, Results, Timing
-from tunecli.report.verdicts import Comparison, Judgement, differences, judge
+from tunecli.report.regression.verdicts import Comparison, Judgement, differences, judge
 from tunecli.runtime.library import read_manifest
 from tunecli.spec.workloads import named_by
 

@@ -49,7 +49,7 @@ def command(
     from tunecli.bench.baseline import Baseline
     from tunecli.bench.run import bench
     from tunecli.core.results import write_results
-    from tunecli.report.bench_table import print_results, progress_line
+    from tunecli.report.run.bench_table import print_results, progress_line
 
     if not baseline and (markdown or junit or flags["threshold"]):
         raise InputError("--markdown, --junit and --threshold are for verdicts: give --baseline")

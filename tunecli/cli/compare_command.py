@@ -9,7 +9,7 @@ import click
 from tunecli.cli.options import FILE, check_outputs
 
 if TYPE_CHECKING:
-    from tunecli.report.verdicts import Comparison
+    from tunecli.report.regression.verdicts import Comparison
 
 
 def gate_options(command: Any) -> Any:
@@ -24,7 +24,7 @@ def gate_options(command: Any) -> Any:
 
 def publish(comparison: "Comparison", markdown: Path | None, junit: Path | None) -> None:
     from tunecli.core.files import write_whole
-    from tunecli.report.comparison import print_comparison, to_junit, to_markdown
+    from tunecli.report.regression.comparison import print_comparison, to_junit, to_markdown
 
     print_comparison(comparison)
     for path, render in (markdown, to_markdown), (junit, to_junit):
@@ -51,7 +51,7 @@ def command(
     be compared. `bench --baseline` is the more sensitive gate.
     """
     from tunecli.core.results import read_results
-    from tunecli.report.verdicts import compare
+    from tunecli.report.regression.verdicts import compare
     from tunecli.spec.settings import load_settings
 
     check_outputs((base, new), markdown, junit)

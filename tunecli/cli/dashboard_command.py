@@ -26,8 +26,8 @@ def command(
     skip_bad: bool,
 ) -> None:
     """Build a static site from a folder of `bench --json` files."""
-    from tunecli.report.dashboard import write_dashboard
-    from tunecli.report.history import read_history
+    from tunecli.report.dashboard.history import read_history
+    from tunecli.report.dashboard.site import write_dashboard
     from tunecli.spec.settings import load_settings
 
     if commit_url and not commit_url.startswith(("https://", "http://")):

@@ -11,7 +11,7 @@ from tunecli.cli.options import FILE, check_outputs
 from tunecli.core.errors import InputError
 
 if TYPE_CHECKING:
-    from tunecli.report.frames import Report
+    from tunecli.report.run.frames import Report
 
 _SUFFIXES = {
     ".txt": "table",
@@ -57,8 +57,8 @@ def command(
     """
     from tunecli.core.files import write_whole
     from tunecli.core.settings import Settings
-    from tunecli.report.formats import print_tables
-    from tunecli.report.frames import read_report
+    from tunecli.report.run.formats import print_tables
+    from tunecli.report.run.frames import read_report
     from tunecli.report.text import printable
     from tunecli.report.trackers import untimed
 
@@ -83,7 +83,8 @@ def command(
 
 
 def _render(report: "Report", form: str, table: str | None) -> str:
-    from tunecli.report import formats, trackers
+    from tunecli.report import trackers
+    from tunecli.report.run import formats
 
     match form:
         case "table":
@@ -96,7 +97,7 @@ def _render(report: "Report", form: str, table: str | None) -> str:
         case "json":
             return formats.to_json(report, [table] if table else list(_TABLES[:-1]))
         case "html":
-            from tunecli.report.page import to_html
+            from tunecli.report.run.page import to_html
 
             return to_html(report)
         case "bencher":

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from tunecli.report.frames import Report
+from tunecli.report.run.frames import Report
 from tunecli.report.text import figure
 
 

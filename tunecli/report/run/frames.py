@@ -12,7 +12,7 @@ import pandas as pd
 
 from tunecli.core.results import Result
 from tunecli.core.settings import Settings
-from tunecli.report.lines import Lines, Series, against_fastest
+from tunecli.report.run.lines import Lines, Series, against_fastest
 
 Row = dict[str, Any]
 

@@ -5,9 +5,9 @@ from collections import Counter
 from typing import get_args
 from xml.etree import ElementTree
 
+from tunecli.report.regression.verdicts import FAILING, Comparison, Judgement, Verdict
 from tunecli.report.screen import show, table
 from tunecli.report.text import figure, machine_label, markdown, markdown_table, printable
-from tunecli.report.verdicts import FAILING, Comparison, Judgement, Verdict
 
 _ORDER = get_args(Verdict)
 _HEADINGS = ("workload", "verdict", ">base ms", ">new ms", ">change", ">interval", "notes")

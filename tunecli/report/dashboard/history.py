@@ -13,10 +13,10 @@ import numpy as np
 
 from tunecli.core.errors import InputError
 from tunecli.core.results import Result, Timing, read_results
-from tunecli.report.lines import against_fastest, seconds_of
-from tunecli.report.steps import CONFIRMING_RUNS, Level, find_levels
+from tunecli.report.dashboard.steps import CONFIRMING_RUNS, Level, find_levels
+from tunecli.report.regression.verdicts import differences
+from tunecli.report.run.lines import against_fastest, seconds_of
 from tunecli.report.text import machine_label
-from tunecli.report.verdicts import differences
 
 # The worst first.
 STATES = ("failing", "slower", "suspect", "missing", "steady", "faster", "untimed", "retired")

@@ -7,9 +7,9 @@ import pandas as pd
 import pydantic_core
 
 from tunecli.core.records import RESULTS_VERSION
-from tunecli.report.frames import Report
+from tunecli.report.run.frames import Report
+from tunecli.report.run.sections import Table, footnotes, sections
 from tunecli.report.screen import show, table
-from tunecli.report.tables import Table, footnotes, sections
 from tunecli.report.text import markdown, markdown_table, spreadsheet
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from tunecli.report.frames import Report, Row, peer_columns
+from tunecli.report.run.frames import Report, Row, peer_columns
 from tunecli.report.text import EFFECTIVE, figure
 
 _MESSAGE_LENGTH = 160

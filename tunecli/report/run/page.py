@@ -5,8 +5,8 @@ from typing import Any
 
 import pandas as pd
 
-from tunecli.report.frames import Report
-from tunecli.report.tables import footnotes, labelled, sections
+from tunecli.report.run.frames import Report
+from tunecli.report.run.sections import footnotes, labelled, sections
 from tunecli.report.web import get_plotlyjs, render, rounded
 
 _POINTS = 20_000  # trials drawn on the whole page; beyond that, an even sample of each workload's

@@ -135,7 +135,8 @@ def test_several_logs_merge_in_time_and_one_named_twice_counts_once(tmp_path):
 
 
 def test_no_damaged_field_breaks_a_report(tmp_path):
-    from tunecli.report import formats, page, trackers
+    from tunecli.report import trackers
+    from tunecli.report.run import formats, page
 
     lines = [
         line if isinstance(line, dict) else line.to_json()

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from tunecli.cli import main
 from tunecli.core.results import Result, Results
-from tunecli.report.verdicts import compare, judge
+from tunecli.report.regression.verdicts import compare, judge
 
 MACHINE = {"target": "x86", "arch": "znver5", "model": "EPYC", "threads": 2, "tvm": "0.27"}
 

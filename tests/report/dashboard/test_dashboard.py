@@ -6,8 +6,8 @@ from click.testing import CliRunner
 from synthetic_runs import MACHINE, result, write_run
 
 from tunecli.cli import main
-from tunecli.report.history import read_history
-from tunecli.report.steps import find_levels
+from tunecli.report.dashboard.history import read_history
+from tunecli.report.dashboard.steps import find_levels
 
 
 def starts(times):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunecli.core.files import write_whole
-from tunecli.report.history import STATES, History, Trend
+from tunecli.report.dashboard.history import STATES, History, Trend
 from tunecli.report.web import PLOTLY_FILE, get_plotlyjs, render, rounded
 
 _SPARK_POINTS, _SPARK_WIDTH, _SPARK_HEIGHT = 60, 160, 28

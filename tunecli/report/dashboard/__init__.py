@@ -1,0 +1,1 @@
+"""How kernels fared over many runs: `tunecli dashboard`."""
