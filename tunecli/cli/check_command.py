@@ -23,7 +23,7 @@ def command(samples: int, json_path: Path | None, **flags: Any) -> None:
     """Check candidates of every template, without timing them."""
     from tunecli.cli import terminal
     from tunecli.commands.check import check
-    from tunecli.report.screen import table
+    from tunecli.report.table import Table
     from tunecli.report.text import printable
 
     workloads, settings = options.resolve(outputs=[json_path], **flags)
@@ -46,4 +46,4 @@ def command(samples: int, json_path: Path | None, **flags: Any) -> None:
         )
     headings = ["workload", "status", "candidates", ">worst error", "templates", "default uses"]
     kept = len(headings) - (not any(row[-1] for row in rows))
-    terminal.finish(results, json_path, table(headings[:kept], [row[:kept] for row in rows]))
+    terminal.finish(results, json_path, Table(headings[:kept], [row[:kept] for row in rows]))

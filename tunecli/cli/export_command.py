@@ -15,7 +15,7 @@ def command(out: Path, json_path: Path | None, **flags: Any) -> None:
     """Write the best kernels as a folder that tunecli.load opens."""
     from tunecli.cli import terminal
     from tunecli.commands.export import export
-    from tunecli.report.screen import table
+    from tunecli.report.table import Table
     from tunecli.runtime.library import MANIFEST
 
     workloads, settings = options.resolve(outputs=[out / MANIFEST, json_path], **flags)
@@ -25,4 +25,4 @@ def command(out: Path, json_path: Path | None, **flags: Any) -> None:
         [r.name, r.status, r.template, "tuned" if r.tuned else "default (untuned)"]
         for r in results.results
     ]
-    terminal.finish(results, json_path, table(["workload", "status", "template", "config"], rows))
+    terminal.finish(results, json_path, Table(["workload", "status", "template", "config"], rows))

@@ -15,7 +15,7 @@ from rich.text import Text
 from tunecli.cli.terminal import counted, milliseconds
 from tunecli.core.records import Record
 from tunecli.core.settings import Settings
-from tunecli.report.screen import table
+from tunecli.report.table import Table
 from tunecli.report.text import figure, printable
 from tunecli.tuning.tuner import Tuner
 
@@ -82,7 +82,7 @@ class Progress:
         failed = counted(sum((tuner.failures for tuner in tuners), Counter())) or "none"
         summary = f"{done} trials in {spent_s:.0f} s, about {left_s:.0f} s left; failures: {failed}"
         return Group(
-            table(["  workload", ">trials", ">best", ">GFLOP/s", "failures"], rows),
+            Table(["  workload", ">trials", ">best", ">GFLOP/s", "failures"], rows),
             ProgressBar(spent_s + left_s, spent_s, width=60),
             Text("\n" + summary),
         )

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 import click
-from rich.table import Table
 
 from tunecli.core.results import Results, write_results
 from tunecli.report.screen import show
+from tunecli.report.table import Table
 from tunecli.report.text import failure, printable
 
 

@@ -24,7 +24,7 @@ def command(json_path: Path | None, **flags: Any) -> None:
     started = time.monotonic()
     from tunecli.cli import terminal
     from tunecli.cli.progress import Progress
-    from tunecli.report.screen import table
+    from tunecli.report.table import Table
     from tunecli.report.text import EFFECTIVE, figure
     from tunecli.tuning.run import tune
 
@@ -43,4 +43,4 @@ def command(json_path: Path | None, **flags: Any) -> None:
         rows.append([r.name, time_ms, speed, gain, error, r.template, getattr(r, "trials", "")])
     headings = ["workload", ">time", ">GFLOP/s", ">vs default", ">error", "template", ">trials"]
     notes = [f"* effective: {EFFECTIVE}"] * any(result.effective for result in results.results)
-    terminal.finish(results, json_path, table(headings, rows), *notes)
+    terminal.finish(results, json_path, Table(headings, rows), *notes)

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
@@ -28,19 +28,6 @@ def printable(text: str) -> str:
 def markdown(text: str) -> str:
     """For a table cell or a sentence: no markup, HTML or column break."""
     return _MARKDOWN.sub(r"\\\g<0>", printable(text)).translate(_ENTITIES)
-
-
-def markdown_table(
-    headings: Sequence[str], rows: Iterable[Sequence[str]], total: Sequence[str] | None = None
-) -> str:
-    """A heading that starts with ">" is over figures."""
-    lines = [
-        [markdown(heading.removeprefix(">")) for heading in headings],
-        ["---:" if heading.startswith(">") else "---" for heading in headings],
-        *([markdown(cell) for cell in row] for row in rows),
-        *([[cell and f"**{markdown(cell)}**" for cell in total]] if total else []),
-    ]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
 
 
 def spreadsheet(text: str) -> str:

@@ -6,8 +6,9 @@ from typing import get_args
 from xml.etree import ElementTree
 
 from tunecli.report.regression.verdicts import FAILING, Comparison, Judgement, Verdict
-from tunecli.report.screen import show, table
-from tunecli.report.text import figure, machine_label, markdown, markdown_table, printable
+from tunecli.report.screen import show
+from tunecli.report.table import Table
+from tunecli.report.text import figure, machine_label, markdown, printable
 
 _ORDER = get_args(Verdict)
 _HEADINGS = ("workload", "verdict", ">base ms", ">new ms", ">change", ">interval", "notes")
@@ -24,6 +25,11 @@ def _cells(judgement: Judgement) -> list[str]:
         interval = " to ".join(map(_percent, e.certain))
         figures = [figure(e.base_ms), figure(e.new_ms), _percent(e.change), interval]
     return [judgement.name, judgement.verdict, *figures, "; ".join(judgement.notes)]
+
+
+def _table(judgements: list[Judgement]) -> Table:
+    styles = [_STYLES.get(judgement.verdict, "") for judgement in judgements]
+    return Table(_HEADINGS, [_cells(judgement) for judgement in judgements], styles)
 
 
 def _worst_first(comparison: Comparison) -> list[Judgement]:
@@ -46,16 +52,14 @@ def _context(comparison: Comparison) -> list[str]:
 
 
 def print_comparison(comparison: Comparison) -> None:
-    ordered = _worst_first(comparison)
-    verdicts = table(_HEADINGS, map(_cells, ordered), [_STYLES.get(j.verdict, "") for j in ordered])
-    show(verdicts, *_context(comparison), _headline(comparison))
+    show(_table(_worst_first(comparison)), *_context(comparison), _headline(comparison))
 
 
 def to_markdown(comparison: Comparison) -> str:
     """What needs attention stands in the open, and the unchanged are folded away."""
 
     def listed(judgements: list[Judgement]) -> list[str]:
-        return [markdown_table(_HEADINGS, map(_cells, judgements)), ""] if judgements else []
+        return [_table(judgements).to_markdown(), ""] if judgements else []
 
     ordered = _worst_first(comparison)
     lines = [f"### Kernel timings. {_headline(comparison)}", ""]

@@ -5,7 +5,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tunecli.core.results import Result, Results, Timing
-from tunecli.report.screen import show, table
+from tunecli.report.screen import show
+from tunecli.report.table import Table
 from tunecli.report.text import EFFECTIVE, failure, figure, machine_label, printable
 
 
@@ -69,7 +70,7 @@ def print_results(results: Results) -> None:
     headings = ["workload", *(f">{heading}" for heading in figures), "template"]
     rows = [_row(result, peers) for result in results.results]
     styles = ["" if result.status in ("ok", "built") else "red" for result in results.results]
-    show(table(headings, rows, styles))
+    show(Table(headings, rows, styles))
     if len(rows) > 1 and (classes := _classes(results.results)):
-        show("", table(["class", ">workloads", ">geometric mean", ">least", ">most"], classes))
+        show("", Table(["class", ">workloads", ">geometric mean", ">least", ">most"], classes))
     show(*_notes(results))

@@ -8,14 +8,9 @@ import pydantic_core
 
 from tunecli.core.records import RESULTS_VERSION
 from tunecli.report.run.frames import Report
-from tunecli.report.run.sections import Table, footnotes, sections
-from tunecli.report.screen import show, table
-from tunecli.report.text import markdown, markdown_table, spreadsheet
-
-
-def _headings(shown: Table) -> list[str]:
-    pairs = zip(shown.headings, shown.numeric, strict=True)
-    return [">" * numeric + heading for heading, numeric in pairs]
+from tunecli.report.run.sections import footnotes, sections
+from tunecli.report.screen import show
+from tunecli.report.text import markdown, spreadsheet
 
 
 def print_tables(report: Report, file: IO[str]) -> None:
@@ -23,9 +18,7 @@ def print_tables(report: Report, file: IO[str]) -> None:
         show(section.machine, style="bold", file=file)
         show(section.summary, "", style="dim", file=file)
         for shown in section.tables:
-            rows = [*shown.rows, shown.total] if shown.total else shown.rows
-            styles = ["bold" if row is shown.total else "" for row in rows]
-            show(table(_headings(shown), rows, styles), "", file=file)
+            show(shown, "", file=file)
     show(*footnotes(report), style="dim", file=file)
 
 
@@ -34,10 +27,7 @@ def to_markdown(report: Report) -> str:
     for section in sections(report):
         blocks += [f"## {markdown(section.machine)}", section.summary]
         for shown in section.tables:
-            blocks += [
-                f"### {shown.title}",
-                markdown_table(_headings(shown), shown.rows, shown.total),
-            ]
+            blocks += [f"### {shown.title}", shown.to_markdown()]
     notes = [f"Note: {markdown(note)}" for note in footnotes(report)]
     return "\n\n".join([*blocks, *notes]) + "\n"
 

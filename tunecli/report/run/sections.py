@@ -8,19 +8,11 @@ from typing import Any
 import pandas as pd
 
 from tunecli.report.run.frames import Report, Row, peer_columns
+from tunecli.report.table import Table
 from tunecli.report.text import EFFECTIVE, figure
 
 _MESSAGE_LENGTH = 160
 _EFFECTIVE = f"eff. is effective, {EFFECTIVE}. It may pass the roofline."
-
-
-@dataclass(frozen=True)
-class Table:
-    title: str
-    headings: list[str]
-    numeric: list[bool]  # by column
-    rows: list[list[str]]
-    total: list[str] | None = None
 
 
 @dataclass(frozen=True)
@@ -93,16 +85,10 @@ def _summary(total: Row) -> str:
 
 
 def _table(title: str, columns: list[_Column], rows: list[Row], total: Row | None = None) -> Table:
-    """Without the columns that have nothing to show."""
-    cells = {column: [column.cell(row) for row in rows] for column in columns}
-    kept = [column for column in columns if any(cells[column])]
-    return Table(
-        title,
-        [column.heading for column in kept],
-        [column.numeric for column in kept],
-        [list(row) for row in zip(*(cells[column] for column in kept), strict=True)],
-        [column.cell(total) for column in kept] if total else None,
-    )
+    headings = [f">{c.heading}" if c.numeric else c.heading for c in columns]
+    cells = [[column.cell(row) for column in columns] for row in rows]
+    footer = [column.cell(total) for column in columns] if total else None
+    return Table(headings, cells, total=footer, title=title).without_empty_columns()
 
 
 def _times(ratio: float) -> str:
