@@ -107,7 +107,8 @@ def enter_candidate(job: Job, candidate: Candidate, shared: Path | None) -> Outc
     if built.status != "built" or not job.target.runnable:
         return built
     kernel = job.backend.kernel(trial.compiled(job, candidate), job.target)
-    return replace(_enter(OURS, job, kernel, shared), packed_bytes=built.packed_bytes)
+    outcome = _enter(OURS, job, kernel, shared)
+    return replace(outcome, packed_bytes=built.packed_bytes, code=built.code)
 
 
 def export_candidate(job: Job, candidate: Candidate, folder: Path) -> None:

@@ -31,6 +31,17 @@ class Timing(_Open):
     way: str | None = None  # of a peer: the fastest of those tried
 
 
+class Part(_Open):
+    """One node of a whole model."""
+
+    name: str
+    op: str
+    ms: float = Field(ge=0, allow_inf_nan=False)
+    template: str | None = None
+    host: bool = False  # left to ONNX Runtime or PyTorch
+    why: str | None = None  # it was left to them
+
+
 class Result(Timing):
     name: str
     op: str
@@ -43,9 +54,11 @@ class Result(Timing):
     template: str | None = None
     config: dict[str, Any] | None = None
     source: str | None = None  # a hash of the template's source
+    code: str | None = None  # a hash of the generated code
     effective: bool | None = None  # does less arithmetic than `flops`
     packed_bytes: int | None = None
     default_ms: Milliseconds | None = None
+    parts: list[Part] | None = None  # of a whole model, in running order
     peers: dict[str, Timing] | None = None
     ratio: float | None = None  # the fastest peer's time over ours
     baseline: Timing | None = None  # timed in turn with this kernel

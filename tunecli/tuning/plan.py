@@ -170,6 +170,7 @@ class Plan:
             template=candidate.template if candidate else None,
             config=candidate.config if candidate else None,
             source=self.sources[candidate.template] if candidate else None,
+            code=outcome.code,
             effective=template.effective if template else None,
             cache=self.job.cache,
             packed_bytes=outcome.packed_bytes,
