@@ -31,6 +31,8 @@ Status = Literal[
 
 # A candidate may use this share of the tolerance. The rest is kept for inputs unlike the tested.
 HEADROOM = 0.7
+# A trial is a gain if it takes under this share of the best time. Less is within the noise.
+GAIN = 0.98
 
 
 @dataclass(frozen=True)
@@ -87,6 +89,7 @@ class Record:
     predicted_ms: float | None = None  # the cost model's, before this trial
     effective: bool = False  # does less arithmetic than `flops`, as Winograd does
     rivals: tuple[str, ...] = ()  # of a `best`: the templates that competed
+    exhausted: bool = False  # of a `best`: the search had no config left to try
 
     def to_json(self) -> dict[str, Any]:
         line = {"version": LOG_VERSION, **vars(self), "machine": vars(self.machine)}

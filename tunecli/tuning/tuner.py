@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from tunecli.core import log
-from tunecli.core.records import Candidate, Outcome, Record, Standing
+from tunecli.core.records import GAIN, Candidate, Outcome, Record, Standing
 from tunecli.core.results import Result
 from tunecli.core.settings import Settings
 from tunecli.measure.pool import Measurer
@@ -20,7 +20,6 @@ from tunecli.tuning.search.guided import GuidedSearch
 from tunecli.tuning.search.model import CostModel
 from tunecli.tuning.search.strategies import GridSearch, RandomSearch, Strategy
 
-_GAIN = 0.98  # a smaller step is within the noise
 _FINALISTS = 5
 _FINALIST_BYTES = 400 << 20  # of packed weights, all of which a closing round holds at once
 _HOPELESS = 3.0  # times the best estimate, beyond which a template's default is not tried first
@@ -75,7 +74,7 @@ class Tuner:
             return
         self.trials[record.candidate], outcome = record, record.outcome
         time_ms = outcome.median_ms or math.inf
-        self.trials_since_gain = 0 if time_ms < self.best_ms * _GAIN else self.trials_since_gain + 1
+        self.trials_since_gain = 0 if time_ms < self.best_ms * GAIN else self.trials_since_gain + 1
         self.best_ms = min(self.best_ms, time_ms)
         if outcome.code and outcome.status != "duplicate":
             self._by_code[outcome.code] = outcome
@@ -192,6 +191,7 @@ class Tuner:
             predicted_ms=self._strategy.predict_ms(candidate) if kind == "trial" else None,
             effective=plan.templates[candidate.template].effective,
             rivals=tuple(plan.templates) if kind == "best" else (),
+            exhausted=self.exhausted,
         )
         log.append(self.settings.log, record.to_json())
         self.records.append(record)
