@@ -10,6 +10,8 @@ import pytest
 from tunecli.core.machine import c_compiler
 
 FAULTY = Path(__file__).with_name("faulty_templates.py")
+# What release 0.1.0 wrote for its layers.yaml, with --target x86:x86-64-v2 --threads 1.
+RELEASE = Path(__file__).with_name("release_0_1")
 SMALL = """
 name: small
 op: conv2d

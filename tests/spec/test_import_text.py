@@ -196,7 +196,7 @@ def test_any_autotvm_record_is_imported_or_listed(task, args):
         (b"\xff\x08", [], "not UTF-8 text"),
         ("ic1oc1iw1kw1", ["--layout", "last"], "unknown --layout"),
         ("ic1oc1iw1kw1", ["--chains"], "for ONNX models"),
-        ("ic1oc1iw1kw1", ["--out", "source"], "is the file to import"),
+        ("ic1oc1iw1kw1", ["--out", "source"], "used for something else"),
     ],
 )
 def test_bad_input_writes_nothing(run, text, options, message):

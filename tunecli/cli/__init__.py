@@ -55,6 +55,9 @@ class _Group(click.Group):
             click.echo("interrupted", err=True)
             sys.exit(130)
         except Exception as error:
+            if isinstance(error, OSError) and error.filename:  # as when a settings file names it
+                click.echo(f"error: cannot use {error.filename}: {error.strerror}", err=True)
+                sys.exit(2)
             workers = sys.modules.get("tunecli.measure.worker")
             if workers and isinstance(error, workers.WorkerLost):  # and no candidate is to blame
                 click.echo(f"error: lost a worker: {error}. Run the command again", err=True)

@@ -54,7 +54,7 @@ def command(
     if not baseline and (markdown or junit or flags["threshold"]):
         raise InputError("--markdown, --junit and --threshold are for verdicts: give --baseline")
     workloads, settings = options.resolve(
-        specs, only, outputs=[json_path, markdown, junit], **flags
+        specs, only, json_path=json_path, summaries=[markdown, junit], **flags
     )
     options.warn_of_missing_log(settings)
     options.warn_of_too_many_threads(settings)

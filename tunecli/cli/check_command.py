@@ -26,7 +26,7 @@ def command(samples: int, json_path: Path | None, **flags: Any) -> None:
     from tunecli.report.table import Table
     from tunecli.report.text import printable
 
-    workloads, settings = options.resolve(outputs=[json_path], **flags)
+    workloads, settings = options.resolve(json_path=json_path, **flags)
     results = check(
         workloads,
         settings,

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tunecli.cli.options import FILE, check_outputs
+from tunecli.cli.options import FILE
+from tunecli.core.outputs import check_outputs, write_whole
 
 if TYPE_CHECKING:
     from tunecli.report.regression.verdicts import Comparison
@@ -23,7 +24,6 @@ def gate_options(command: Any) -> Any:
 
 
 def publish(comparison: "Comparison", markdown: Path | None, junit: Path | None) -> None:
-    from tunecli.core.files import write_whole
     from tunecli.report.regression.comparison import print_comparison, to_junit, to_markdown
 
     print_comparison(comparison)
@@ -54,7 +54,7 @@ def command(
     from tunecli.report.regression.verdicts import compare
     from tunecli.spec.settings import load_settings
 
-    check_outputs((base, new), markdown, junit)
+    check_outputs((base, new, Path(config or "")), markdown, junit)
     settings = load_settings(config, {"threshold": threshold})
     comparison = compare(read_results(base), read_results(new), settings.threshold)
     publish(comparison, markdown, junit)

@@ -1,9 +1,12 @@
 import click
 
+from tunecli.core.machine import require_platform
+
 
 @click.command("doctor")
 def command() -> None:
     """Say what this machine can do, and what is missing."""
+    require_platform()
     from tunecli.commands.doctor import examine
     from tunecli.report.screen import show
     from tunecli.report.table import Table

@@ -16,9 +16,8 @@ def command(out: Path, json_path: Path | None, **flags: Any) -> None:
     from tunecli.cli import terminal
     from tunecli.commands.export import export
     from tunecli.report.table import Table
-    from tunecli.runtime.library import MANIFEST
 
-    workloads, settings = options.resolve(outputs=[out / MANIFEST, json_path], **flags)
+    workloads, settings = options.resolve(json_path=json_path, export=out, **flags)
     options.warn_of_missing_log(settings)
     results = export(workloads, settings, out)
     rows = [

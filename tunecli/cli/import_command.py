@@ -38,15 +38,13 @@ def command(
     chains: bool,
 ) -> None:
     """Write a workload file from ONNX, benchdnn or an AutoTVM log."""
-    from tunecli.core.errors import InputError
-    from tunecli.core.files import write_whole
+    from tunecli.core.outputs import check_outputs, write_whole
     from tunecli.spec.importers import import_file
 
-    if out and out.exists() and file.exists() and out.samefile(file):
-        raise InputError(f"--out {out} is the file to import; choose another name")
+    check_outputs([file], out, kind="workloads")
     imported = import_file(file, form, layout, shapes, chains)
     if out:
-        write_whole(out, imported.text)
+        write_whole(out, imported.text, "workloads")
     else:
         click.echo(imported.text, nl=False)
     for line in imported.left_out:

@@ -31,9 +31,9 @@ workloads:
 def command(file: Path) -> None:
     """Write a starter workload file, workloads.yaml unless given. It never overwrites."""
     from tunecli.core.errors import InputError
-    from tunecli.core.files import write_whole
+    from tunecli.core.outputs import write_whole
 
     if file.is_file():
         raise InputError(f"{file} exists already; give another name, as in `tunecli init new.yaml`")
-    write_whole(file, _STARTER)
+    write_whole(file, _STARTER, "workloads")
     click.echo(f"Wrote {file}. Edit it, then run: tunecli tune {shlex.quote(str(file))}")

@@ -9,13 +9,29 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tunecli.core.errors import InputError
+from tunecli.core.machine import require_platform
+from tunecli.core.outputs import MANIFEST, check_outputs
 
 if TYPE_CHECKING:
     from tunecli.core.settings import Settings
     from tunecli.ops.workload import Workload
 
-FILE = click.Path(dir_okay=False, path_type=Path)
-FOLDER = click.Path(file_okay=False, path_type=Path)
+
+class _UsablePath(click.Path):
+    """It need not exist, but the system must be able to tell whether it does."""
+
+    def convert(self, value: Any, param: Any, ctx: Any) -> Any:
+        try:
+            os.stat(value)  # noqa: PTH116
+        except (FileNotFoundError, NotADirectoryError):
+            pass
+        except OSError as error:
+            raise InputError(f"cannot use {value}: {error.strerror}") from error
+        return super().convert(value, param, ctx)
+
+
+FILE = _UsablePath(dir_okay=False, path_type=Path)
+FOLDER = _UsablePath(file_okay=False, path_type=Path)
 
 _warn = logging.getLogger(__name__).warning
 
@@ -28,11 +44,20 @@ seed = click.option("--seed", type=int, help="Seeds the choice of candidates.")
 timeout = click.option("--timeout", metavar="DURATION", help="For each phase of one candidate.")
 
 
+def _on_linux(ctx: click.Context, _: click.Parameter, value: Any) -> Any:
+    """While the command line is parsed: the command's own imports would fail elsewhere."""
+    if not ctx.resilient_parsing:
+        require_platform()
+    return value
+
+
 def workloads(required: bool = True) -> Callable[[Any], Any]:
     """SPEC…, and the options that say which workloads to take, for which machine."""
     usage = "SPEC..." if required else "[SPEC]..."
     decorators = [
-        click.argument("specs", metavar=usage, type=FILE, nargs=-1, required=required),
+        click.argument(
+            "specs", metavar=usage, type=FILE, nargs=-1, required=required, callback=_on_linux
+        ),
         click.option("--only", metavar="GLOB", multiple=True, help="Only workloads so named."),
         click.option(
             "--template", "templates", metavar="GLOB", multiple=True, help="Only these templates."
@@ -53,25 +78,6 @@ def workloads(required: bool = True) -> Callable[[Any], Any]:
     return decorate
 
 
-def check_outputs(inputs: tuple[Path, ...], *outputs: Path | None) -> None:
-    """Before any work: each output can be written, and replaces nothing that was not meant."""
-    taken = [path.resolve() for path in inputs]
-    for path in filter(None, outputs):
-        if path.exists() and not path.is_file():  # /dev/stdout, a pipe
-            continue
-        if (real := path.resolve()) in taken:
-            raise InputError(f"{path} is used for something else in this command: choose another")
-        if path.suffix.lower() in (".yaml", ".yml"):  # as in `bench --json model.yaml`
-            raise InputError(
-                f"results would be written to {path}: the option before it takes a file of its "
-                "own, as in --json results.json"
-            )
-        folder = next(parent for parent in real.parents if parent.exists())
-        if not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise InputError(f"cannot write {path}: {folder} is not a folder that may be written")
-        taken.append(real)
-
-
 def warn_of_missing_log(settings: "Settings") -> None:
     """For commands that only read it."""
     if "log" in settings.model_fields_set and not settings.log.exists():
@@ -89,16 +95,26 @@ def resolve(
     specs: tuple[Path, ...],
     only: tuple[str, ...],
     config: str | None,
-    outputs: Sequence[Path | None] = (),
+    json_path: Path | None = None,
+    export: Path | None = None,
+    summaries: Sequence[Path | None] = (),
     **flags: Any,
 ) -> tuple[list["Workload"], "Settings"]:
-    """Read what `workloads` and the settings' options gave. No SPEC means all in the log."""
+    """Read what `workloads` and the settings' options gave. No SPEC means all in the log.
+
+    `json_path`, the folder `export` and the `summaries` are what the command will write.
+    """
     from tunecli.ops.loading import load_plugins
     from tunecli.spec.settings import load_settings
     from tunecli.spec.workloads import load_workloads, logged_workloads, select
 
     settings = load_settings(config, flags)
-    check_outputs((*specs, settings.log, *settings.plugins, Path(config or "")), *outputs)
+    inputs = [*specs, settings.log, *settings.plugins, Path(config or "")]
+    if export:
+        check_outputs(inputs, export / MANIFEST, kind="export")
+        inputs += [export, export / MANIFEST]
+    check_outputs(inputs, json_path, kind="results")
+    check_outputs([*inputs, json_path or Path()], *summaries)
     load_plugins(settings.plugins)
     found = load_workloads(specs) if specs else logged_workloads(settings.log)
     return select(found, only), settings

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tunecli.cli.options import FILE, check_outputs
+from tunecli.cli.options import FILE
 from tunecli.core.errors import InputError
+from tunecli.core.outputs import check_outputs, write_whole
 
 if TYPE_CHECKING:
     from tunecli.report.run.frames import Report
@@ -55,7 +56,6 @@ def command(
     Each FILE is a log, or the output of `bench --json` if its name ends in .json. The formats
     github-action-benchmark and bencher leave a failed workload out, and then exit with 1.
     """
-    from tunecli.core.files import write_whole
     from tunecli.core.settings import Settings
     from tunecli.report.run.formats import print_tables
     from tunecli.report.run.frames import read_report

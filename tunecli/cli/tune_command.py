@@ -28,7 +28,7 @@ def command(json_path: Path | None, **flags: Any) -> None:
     from tunecli.report.text import EFFECTIVE, figure
     from tunecli.tuning.run import tune
 
-    workloads, settings = options.resolve(outputs=[json_path], **flags)
+    workloads, settings = options.resolve(json_path=json_path, **flags)
     options.warn_of_too_many_threads(settings)
     with Progress(settings, started) as progress:
         results = tune(workloads, settings, progress, started)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunecli.core.errors import InputError
-from tunecli.core.files import write_whole
+from tunecli.core.outputs import write_whole
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.results import Result, Results
 from tunecli.core.settings import Settings
@@ -69,6 +69,6 @@ def write_library(job: trial.Job, candidate: Candidate, folder: Path) -> dict[st
     digest = hashlib.sha256(library).hexdigest()
     # Named by content: no user's text reaches a path, and a loaded one is never rewritten.
     file = f"{job.key}-{digest[:12]}.so"
-    write_whole(folder / file, library)
+    write_whole(folder / file, library, "export")
     signature, machine = asdict(compiled.signature), vars(job.target.machine)
     return needs | {"signature": signature, "file": file, "sha256": digest, "machine": machine}

@@ -1,6 +1,5 @@
 """The tuning log: JSON lines, only ever appended to."""
 
-import fcntl
 import gc
 import json
 import logging
@@ -22,6 +21,8 @@ _warn = logging.getLogger(__name__).warning
 
 def append(path: Path, *lines: dict[str, Any]) -> None:
     """Add whole lines, safely beside other writers. With none, check that the log is writable."""
+    import fcntl  # only here, since logs can be read on any system
+
     text = "".join(
         json.dumps(line, separators=(",", ":"), allow_nan=False) + "\n" for line in lines
     )
@@ -84,6 +85,15 @@ def _parse(raw: bytes) -> dict[str, Any] | None:
     return line if valid else None
 
 
+def _is_there(path: Path) -> bool:
+    """A log that cannot be reached is not taken for an empty one."""
+    try:
+        path.stat()
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    return True
+
+
 def read_records(path: Path, keys: Collection[str] | None = None) -> dict[str, list[Record]]:
     """Each workload's measurements in order, by its key. A log that does not exist is empty."""
     records: dict[str, list[Record]] = {}
@@ -92,7 +102,7 @@ def read_records(path: Path, keys: Collection[str] | None = None) -> dict[str, l
     collecting = gc.isenabled()
     gc.disable()
     try:
-        for line in read_lines(path, keys) if path.exists() else ():
+        for line in read_lines(path, keys) if _is_there(path) else ():
             if line["kind"] in ("trial", "retime", "best"):
                 try:
                     record = Record.from_json(line, record)

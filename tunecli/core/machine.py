@@ -3,11 +3,15 @@
 import contextlib
 import math
 import os
+import platform
 import shutil
+import sys
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import ClassVar
+
+from tunecli.core.errors import InputError
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,17 @@ X86_FEATURES = {
 
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
+
+
+def require_platform(kind: str | None = None) -> None:
+    """Refuse a system on which no kernel can be built or run, or none for this kind of target."""
+    if sys.platform != "linux" or not hasattr(os, "sched_getaffinity"):
+        raise InputError(
+            f"tunecli builds and runs kernels on x86-64 Linux, and this is {platform.system()}: "
+            "use a Linux machine, a container or WSL"
+        )
+    if kind == "x86" and platform.machine() != "x86_64":
+        raise InputError(f"the x86 target needs x86-64 Linux, and this is {platform.machine()}")
 
 
 def cpu_info(field: str) -> str:

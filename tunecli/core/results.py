@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from tunecli.core.errors import InputError
-from tunecli.core.files import write_whole
+from tunecli.core.outputs import write_whole
 from tunecli.core.records import RESULTS_VERSION
 
 Milliseconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
@@ -81,7 +81,7 @@ class Results(_Open):
 
 
 def write_results(path: Path, results: Results) -> None:
-    write_whole(path, results.model_dump_json(indent=1, exclude_none=True) + "\n")
+    write_whole(path, results.model_dump_json(indent=1, exclude_none=True) + "\n", "results")
 
 
 def read_results(path: Path) -> Results:

@@ -10,15 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tunecli.core.errors import InputError, suggest
-from tunecli.core.files import write_whole
-from tunecli.core.machine import host_features, usable_cores
+from tunecli.core.machine import host_features, require_platform, usable_cores
+from tunecli.core.outputs import MANIFEST, write_whole
 from tunecli.core.tensors import Signature
 
 if TYPE_CHECKING:
     from tunecli.runtime.kernel import Kernel
 
 EXPORT_VERSION = 1
-MANIFEST = "manifest.json"
 
 
 def read_manifest(folder: Path) -> dict[str, dict[str, Any]]:
@@ -44,7 +43,9 @@ def add_to_manifest(folder: Path, entries: dict[str, dict[str, Any]]) -> None:
     before = read_manifest(folder) if (folder / MANIFEST).exists() else {}
     after = before | entries
     manifest = {"version": EXPORT_VERSION, "kernels": after}
-    write_whole(folder / MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False) + "\n")
+    write_whole(
+        folder / MANIFEST, json.dumps(manifest, indent=1, ensure_ascii=False) + "\n", "export"
+    )
     for file in {e["file"] for e in before.values()} - {e["file"] for e in after.values()}:
         (folder / Path(file).name).unlink(missing_ok=True)
 
@@ -106,6 +107,7 @@ class Library(Mapping[str, "Kernel"]):
             from tunecli.runtime.cuda import open_kernel
 
             return open_kernel(name, path, machine["arch"], Signature.from_json(entry["signature"]))
+        require_platform("x86")
         if missing := sorted(set(entry["features"]) - host_features()):
             raise InputError(
                 f"kernel {name!r} was built for {machine['arch']}, and this CPU lacks "
@@ -121,6 +123,7 @@ def load(folder: str | os.PathLike[str], threads: int | None = None) -> Library:
     A kernel runs on the threads that it was tuned for, capped by the cores that this process may
     use, unless `threads` says otherwise.
     """
+    require_platform()
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= 1024):
         raise InputError(f"threads must be a whole number from 1 to 1024, not {threads!r}")
     return Library(Path(folder), threads)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tunecli.core.errors import InputError, suggest
-from tunecli.core.machine import Target
+from tunecli.core.machine import Target, require_platform
 from tunecli.core.records import Cache
 from tunecli.core.tensors import Signature
 from tunecli.templates.base import Program
@@ -87,6 +87,7 @@ def split_target(spec: str) -> tuple[str, str | None]:
     kind, _, arch = spec.strip().lower().partition(":")
     if kind not in KINDS:
         raise InputError(f"unknown target {spec!r}: {suggest(kind, KINDS)}")
+    require_platform(kind)
     return kind, arch or None
 
 

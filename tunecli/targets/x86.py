@@ -1,7 +1,6 @@
 """Compiling for x86 through LLVM, and timing on this CPU."""
 
 import hashlib
-import platform
 import re
 import time
 from collections.abc import Callable
@@ -65,10 +64,6 @@ def _llvm_target(cpu: Cpu, emitted: bool) -> Target:
 
 class X86(Backend):
     def describe(self, arch: str | None, threads: int | None) -> Cpu:
-        if platform.machine() != "x86_64":
-            raise InputError(
-                f"the x86 target needs an x86-64 machine; this is {platform.machine()}"
-            )
         features = host = host_features()
         own = codegen.llvm_get_system_cpu().replace("generic", "x86-64")
         if arch and arch != own:

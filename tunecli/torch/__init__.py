@@ -14,7 +14,7 @@ if not importlib.util.find_spec("torch"):
     raise ImportError("tunecli.torch needs PyTorch: pip install torch")
 
 from tunecli.core.errors import InputError
-from tunecli.core.files import write_whole
+from tunecli.core.outputs import write_whole
 from tunecli.ops.workload import Workload
 from tunecli.spec.writing import merged, workloads_yaml
 from tunecli.torch.accelerated import Accelerated
@@ -45,7 +45,7 @@ def workloads(
     found = merged(layer.workload for layer in rewrite.layers)
     if out is not None:
         header = [f"The convolutions of a {type(module).__name__}.", *left_out]
-        write_whole(Path(out), workloads_yaml((w.to_json() for w in found), header))
+        write_whole(Path(out), workloads_yaml((w.to_json() for w in found), header), "workloads")
     return found
 
 

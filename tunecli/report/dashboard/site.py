@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tunecli.core.files import write_whole
+from tunecli.core.outputs import write_whole
 from tunecli.report.dashboard.history import STATES, History, Trend
 from tunecli.report.web import PLOTLY_FILE, get_plotlyjs, render, rounded
 

@@ -5,6 +5,7 @@ A *series* is one computation on one machine in one cache mode: all that may be 
 
 import logging
 import math
+import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -60,7 +61,7 @@ class Lines:
         self.rooflines: dict[str, tuple[float, float]] = {}  # GFLOP/s and GB/s, by hardware
         self._found: dict[tuple[Any, ...], Series] = {}
         self._cells: list[Any] = []  # row after row: an object for each would keep the GC busy
-        for path in {path.resolve(): path for path in logs}.values():
+        for path in {os.path.realpath(path): path for path in logs}.values():
             self._read_log(path)
         for path in results:
             self._read_results(path)
