@@ -45,10 +45,10 @@ def _read(path: Path, form: str | None, shapes: Sequence[str], chains: bool, int
     """Returns what the file was read as."""
     if form == "onnx" or (form is None and path.suffix.lower() == ".onnx"):
         try:
-            from tunecli.spec.importers import onnx_model
+            from tunecli.spec.importers.onnx import model
         except ImportError:
             raise InputError("reading ONNX needs an extra: pip install 'tunecli[onnx]'") from None
-        onnx_model.read(path, shapes, chains, into)
+        model.read(path, shapes, chains, into)
         return "an ONNX model"
     if shapes or chains:
         raise InputError(f"--shape and --chains are for ONNX models, and {path} is read as text")

@@ -1,18 +1,23 @@
-"""The keys of the workload that each kind of ONNX node is."""
+"""The keys of the workload that each kind of ONNX node is, and what that workload lacks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from tunecli.spec.importers.onnx_graph import Graph, as_typed, attributes
+from tunecli.ops.sampling.resize import exact
+from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.protos import as_typed, attributes, optional_input
 from tunecli.spec.importers.reading import Unsupported, layout_name
 
 Keys = dict[str, Any]
 
-
-def _given(node: Any, index: int) -> str:
-    """The name of an optional input, or nothing."""
-    return node.input[index] if index < len(node.input) else ""
+_OPERANDS = {  # where the weight and the bias are not the inputs 1 and 2
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul"), (3, 8)),
+    **dict.fromkeys(("ConvInteger", "MatMulInteger"), (1, None)),
+    "DeformConv": (1, 3),
+}
+# tf_half_pixel_for_nn lies half a pixel after half_pixel, which another rounding makes up for.
+_HALF_A_PIXEL_ON = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}
 
 
 def _tensor(graph: Graph, node: Any) -> Keys:
@@ -26,18 +31,24 @@ def _image(graph: Graph, node: Any) -> Keys:
 
 def _weights(graph: Graph, node: Any) -> tuple[list[int], Keys]:
     """The weight's shape, and the keys that follow from the weight and the bias."""
-    index, bias = (3, 8) if node.op_type.startswith("QLinear") else (1, 2)
-    weight = node.input[index]
+    index, bias_index = _OPERANDS.get(node.op_type, (1, 2))
+    weight, bias = node.input[index], optional_input(node, bias_index) if bias_index else ""
+    if attributes(node).get("beta") == 0:
+        bias = ""
     return graph.shape(weight), {
         "weight_dtype": graph.dtype(weight),
-        "constant_weights": weight in graph.constants,
-        "bias": bool(_given(node, bias)) and not node.op_type.endswith("Integer"),
+        "constant_weights": graph.constants.issuperset(filter(None, (weight, bias))),
+        "bias": bool(bias),
     }
 
 
 def _window(node: Any, kernel: list[int]) -> Keys:
     given = attributes(node)
     mode = given.get("auto_pad") or "NOTSET"
+    if given.get("kernel_shape", kernel) != kernel:
+        raise Unsupported("kernel_shape does not fit the weight")
+    if mode != "NOTSET" and any(given.get("pads", ())):
+        raise Unsupported("it has both auto_pad and pads")
     return {
         "kernel": kernel,
         "stride": given.get("strides", [1] * len(kernel)),
@@ -80,44 +91,46 @@ def _conv_transpose(graph: Graph, node: Any) -> Keys:
 
 def _matmul(graph: Graph, node: Any) -> Keys:
     a, (b, keys), given = graph.shape(node.input[0]), _weights(graph, node), attributes(node)
-    flip_a, flip_b = bool(given.get("transA")), bool(given.get("transB"))
+    flip_a, flip_b = bool(given.get("transA") and a[1:]), bool(given.get("transB"))
     a, b = a if a[1:] else [1, *a], b if b[1:] else [*b, 1]
     (m, k), (depth, n) = a[-2:][:: -1 if flip_a else 1], b[-2:][:: -1 if flip_b else 1]
     if depth != k:
         raise Unsupported("the matrices' sizes do not fit")
+    if flip_a and math.prod(a[:-2]) > 1:
+        raise Unsupported("it transposes a batch of inputs")
     if math.prod(b[:-2]) == 1:  # one weight for all: the leading axes are more rows
         m *= math.prod(a[:-2])
     elif math.prod(a[:-2]) == math.prod(b[:-2]) == math.prod(graph.shape(node.output[0])[:-2]):
         keys["batch"] = math.prod(a[:-2])
     else:
         raise Unsupported("the batch is broadcast")
-    if given.get("alpha", 1) != 1 and not keys["constant_weights"]:
-        raise Unsupported("alpha folds only into constant weights")
     if keys["bias"] and math.prod((added := graph.shape(node.input[2]))[:-1]) > 1:
-        if added != [m, n]:
+        if math.prod(added) != m * n:
             raise Unsupported("it adds a value for each row")
-        keys |= {"bias": False, "residual": True}
+        constant = node.input[1] in graph.constants
+        keys |= {"bias": False, "residual": True, "constant_weights": constant}
     sizes = {"m": m, "n": n, "k": k, "transpose_a": flip_a, "transpose_b": flip_b}
     return keys | sizes | {"op": "matmul", "dtype": graph.dtype(node.input[0])}
 
 
-def _refuse(node: Any, **supported: Any) -> None:
-    """Attributes that must be absent or have these values."""
-    for name, value in attributes(node).items():
-        if name in supported and value != supported[name]:
-            raise Unsupported(f"{name} = {value} is not supported")
-
-
 def _deform_conv(graph: Graph, node: Any) -> Keys:
     weight, groups = node.input[1], attributes(node).get("offset_group", 1)
-    keys = _conv(graph, node) | {"bias": bool(_given(node, 3)), "mask": bool(_given(node, 4))}
+    keys = _conv(graph, node) | {"mask": bool(optional_input(node, 4))}
     rank = len(graph.shape(weight)) - 2
     return keys | {"op": f"deformable_conv{rank}d", "offset_groups": groups}
 
 
+def _old_rounding(scales: list[float]) -> str:
+    """Before opset 11, ONNX Runtime's nearest rounds up along an axis that shrinks, else down."""
+    between_pixels = [scale for scale in scales if exact(scale).numerator != 1]
+    roundings = {"ceil" if scale < 1 else "floor" for scale in between_pixels}
+    if len(roundings) > 1:
+        raise Unsupported("before opset 11, it rounds up along one axis and down along another")
+    return roundings.pop() if roundings else "floor"
+
+
 def _resize(graph: Graph, node: Any) -> Keys:
-    _refuse(node, antialias=0, keep_aspect_ratio_policy="stretch")
-    keys, given, old = _image(graph, node), attributes(node), graph.opset < 11
+    keys, given, old = _image(graph, node), attributes(node), graph.opset_of(node) < 11
     shape = keys["input"]
     scales = graph.argument(node, 1 if old else 2, "scales")
     key, unchanged = ("scale", [1] * len(shape)) if scales else ("size", shape)
@@ -133,14 +146,21 @@ def _resize(graph: Graph, node: Any) -> Keys:
     if len(shape) == 3:  # a row of an image
         keys |= {"layout": "NCHW", "input": [*shape[:2], 1, shape[2]]}
         whole.insert(2, 1)
+    method = given.get("mode", "nearest").removeprefix("bi")
+    coordinates = given.get("coordinate_transformation_mode", "asymmetric" if old else "half_pixel")
+    rounding = given.get("nearest_mode", "round_prefer_floor")
+    if old and method == "nearest":
+        rounding = _old_rounding(whole[2:])
+    if coordinates == "tf_half_pixel_for_nn":
+        if method != "nearest" or rounding not in _HALF_A_PIXEL_ON:
+            raise Unsupported(f"{coordinates} needs nearest, with {' or '.join(_HALF_A_PIXEL_ON)}")
+        coordinates, rounding = "half_pixel", _HALF_A_PIXEL_ON[rounding]
     return keys | {
         "op": f"resize{len(whole) - 2}d",
         key: whole[2:],
-        "method": given.get("mode", "nearest").removeprefix("bi"),
-        "coordinates": given.get(
-            "coordinate_transformation_mode", "asymmetric" if old else "half_pixel"
-        ),
-        "rounding": given.get("nearest_mode", "floor" if old else "round_prefer_floor"),
+        "method": method,
+        "coordinates": coordinates,
+        "rounding": rounding,
         "cubic_coeff_a": as_typed(given.get("cubic_coeff_a", -0.75)),
         "exclude_outside": bool(given.get("exclude_outside")),
     }
@@ -167,9 +187,8 @@ def _roi_pool(graph: Graph, node: Any) -> Keys:
 
 
 def _roi_align(graph: Graph, node: Any) -> Keys:
-    _refuse(node, mode="avg")
     given = attributes(node)
-    default = "half_pixel" if graph.opset >= 16 else "output_half_pixel"
+    default = "half_pixel" if graph.opset_of(node) >= 16 else "output_half_pixel"
     return _regions(graph, node) | {
         "op": "roi_align",
         "size": [given.get("output_height", 1), given.get("output_width", 1)],
@@ -179,11 +198,12 @@ def _roi_align(graph: Graph, node: Any) -> Keys:
 
 
 def _max_pool(graph: Graph, node: Any) -> Keys:
-    _refuse(node, storage_order=0)
-    given = attributes(node)
+    given, indices = attributes(node), any(map(graph.is_used, node.output[1:]))
+    if indices and given.get("storage_order"):
+        raise Unsupported("its indices have a storage_order")
     if len(kernel := given["kernel_shape"]) != 2:
         raise Unsupported(f"it is {len(kernel)}-D, and only 2-D pooling is supported")
-    own = {"ceil_mode": bool(given.get("ceil_mode")), "return_indices": any(node.output[1:])}
+    own = {"ceil_mode": bool(given.get("ceil_mode")), "return_indices": indices}
     return _image(graph, node) | _window(node, kernel) | own | {"op": "max_pool2d"}
 
 
@@ -200,26 +220,31 @@ def _pad(graph: Graph, node: Any) -> Keys:
 
 def _prelu(graph: Graph, node: Any) -> Keys:
     keys, slope = _tensor(graph, node), graph.shape(node.input[1])
-    first = len(keys["input"]) - len(slope) if graph.opset >= 7 else 1
+    first = len(keys["input"]) - len(slope) if graph.opset_of(node) >= 7 else 1
     if len(axes := [axis for axis, size in enumerate(slope, first) if size > 1]) > 1:
         raise Unsupported("its slope varies along more than one axis")
     return keys | {"op": "prelu"} | ({"axis": axes[0]} if axes else {})
 
 
 def _quantize(graph: Graph, node: Any) -> Keys:
-    _refuse(node, block_size=0)
     keys = _tensor(graph, node) | {"op": "quantize", "out_dtype": graph.dtype(node.output[0])}
     per_axis = math.prod(graph.shape(node.input[1])) > 1
     return keys | ({"axis": attributes(node).get("axis", 1)} if per_axis else {})
 
 
-def caveat(node: Any) -> str | None:
-    """The part of an imported node that its workload lacks."""
-    if node.op_type.startswith("QLinear"):
-        return "its zero points and requantisation; the integer sums are imported"
-    if node.op_type.endswith("Integer") and any(node.input[2:]):
-        return "its zero points; the integer sums are imported"
-    return None
+def caveats(graph: Graph, node: Any, keys: Keys) -> Iterator[str]:
+    """The parts of an imported node that its workload lacks."""
+    given, kind = attributes(node), node.op_type
+    if kind == "Gemm" and (alpha := as_typed(given.get("alpha", 1))) != 1:
+        yield f"its alpha; multiply the weight by {alpha}"
+    beta = as_typed(given.get("beta", 1))
+    if kind == "Gemm" and optional_input(node, 2) and beta not in (0, 1):
+        yield f"its beta; multiply the {'bias' if keys['bias'] else 'residual'} by {beta}"
+    if keys.get("return_indices") and math.prod(graph.shape(node.input[0])[:2]) > 1:
+        yield "the offsets of its indices; ONNX counts over the tensor, max_pool2d in each plane"
+    bound = kind in ("PRelu", "QuantizeLinear")
+    if bound and not graph.constants.issuperset(filter(None, node.input[1:])):
+        yield "that its parameters change from call to call; the workload binds them once"
 
 
 WEIGHTED: dict[str, Callable[[Graph, Any], Keys]] = {

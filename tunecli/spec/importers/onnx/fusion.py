@@ -4,7 +4,9 @@ import math
 from dataclasses import dataclass, field
 from typing import Any
 
-from tunecli.spec.importers.onnx_graph import STANDARD, Graph, as_typed, attributes
+from tunecli.spec.importers.onnx import understood
+from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.protos import as_typed, attributes
 
 _NO_OPS = ("Identity", "Dropout")  # at inference
 _LONGEST_CHAIN = 3  # a longer one recomputes more of its borders than fusing saves
@@ -38,7 +40,9 @@ class Folder:
     def readers(self, name: str) -> list[Any]:
         """Empty if the tensor is needed as it is: by the caller, or by what cannot be folded."""
         nodes = self.graph.readers[name]
-        free = all(n.domain in STANDARD and n.output[0] not in self.taken for n in nodes)
+        free = all(
+            understood.passes(self.graph, n) and n.output[0] not in self.taken for n in nodes
+        )
         inner = name not in self.graph.outputs and self.graph.static_shape(name) is not None
         return nodes if free and inner else []
 
@@ -53,16 +57,22 @@ class Folder:
             while node := self._next(layer.output, *_NO_OPS):
                 layer.nodes.append(node)
 
+        if layer.nodes[0].op_type.startswith("QLinear"):
+            return  # what follows sees its requantised result, and not the sums
+        # Of what is done to rescaled sums, only a bias and ReLU mean the same on the integers.
+        rescaled = layer.keys["dtype"] != self.graph.dtype(layer.input)
         take([])
         while not layer.keys.get("residual") and (node := self._affine(layer)):
             take([node], **{"bias": True} if node.op_type not in ("Mul", "Div") else {})
-        if not layer.keys.get("residual") and (node := self._next(layer.output, "Add", "Sum")):
+        may_add = not (rescaled or layer.keys.get("residual"))
+        if may_add and (node := self._next(layer.output, "Add", "Sum")):
             others = [name for name in node.input if name != layer.output]
             shapes = [self.graph.static_shape(name) for name in others]
             if len(node.input) == 2 and shapes == [self.graph.shape(layer.output)]:
                 layer.skip = others[0]
                 take([node], residual=True)
-        if found := self._activation(layer.output):
+        found = self._activation(layer.output)
+        if found and (not rescaled or found[1]["activation"] == "relu"):
             take(found[0], **found[1])
         self.taken.update(node.output[0] for node in layer.nodes[1:])
 
@@ -80,8 +90,10 @@ class Folder:
             return None
         rank = len(graph.shape(x))
         channel = rank - 1 if layer.keys["op"] == "matmul" else 1
+        if layer.keys["op"] == "matmul" and graph.shape(x)[-1:] != [layer.keys["n"]]:
+            channel = -1  # a product with a vector has no axis of channels
         if node.op_type == "BatchNormalization":
-            return node if channel == 1 and not attributes(node).get("training_mode") else None
+            return node if channel == 1 else None
         shape = graph.static_shape(others[0])
         if shape is None or graph.static_shape(node.output[0]) != graph.shape(x):
             return None
@@ -94,9 +106,9 @@ class Folder:
         if node := self._next(x, "LeakyRelu"):
             slope = as_typed(attributes(node).get("alpha", 0.01))
             return [node], {"activation": "leaky_relu", "negative_slope": slope}
-        if (node := self._next(x, "Gelu")) and attributes(node).get("approximate") != "tanh":
+        if node := self._next(x, "Gelu"):
             return [node], {"activation": "gelu"}
-        if (node := self._next(x, "Swish")) and attributes(node).get("alpha", 1) == 1:
+        if node := self._next(x, "Swish"):
             return [node], {"activation": "silu"}
         if node := self._next(x, "Clip"):
             bounds = [self.graph.known(name) if name else [math.inf] for name in node.input[1:]]

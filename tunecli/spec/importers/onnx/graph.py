@@ -2,6 +2,7 @@
 
 Shapes are inferred node by node, with small constants computed on the way: exporters build
 sizes, pads and scales from Shape, Concat and Cast nodes, at which ONNX's own pass often stops.
+ONNX Runtime's own operators are replaced by standard ones as they are met.
 """
 
 import contextlib
@@ -19,27 +20,16 @@ from onnx import helper, numpy_helper
 
 from tunecli.core.errors import InputError, suggest
 from tunecli.ops.fields import MAX_EXTENT, listed
+from tunecli.spec.importers.onnx import dialect
+from tunecli.spec.importers.onnx.protos import STANDARD, attributes, subgraphs
 from tunecli.spec.importers.reading import Unsupported
 
 _SMALL = 256  # elements of the largest constant whose value is kept
-STANDARD = ("", "ai.onnx")
+_CEIL_MODE_OPSET = 22  # before it, ONNX counts a last window that no runtime computes
 
 
-def attributes(node: Any) -> dict[str, Any]:
-    values = {a.name: helper.get_attribute_value(a) for a in node.attribute}
-    return {k: v.decode(errors="replace") if isinstance(v, bytes) else v for k, v in values.items()}
-
-
-def as_typed(number: Any) -> Any:
-    """0.1 for the float32 that is nearest to it, as its author wrote it."""
-    is_float32 = (
-        isinstance(number, float) and abs(number) < 1e38 and float(np.float32(number)) == number
-    )
-    return float(str(np.float32(number))) if is_float32 else number
-
-
-def subgraphs(node: Any) -> list[Any]:
-    return [a.g for a in node.attribute if a.type == onnx.AttributeProto.GRAPH]
+def _domain(proto: Any) -> str:
+    return "" if proto.domain in STANDARD else proto.domain
 
 
 def _reads(node: Any) -> list[str]:
@@ -86,8 +76,10 @@ class Graph:
     def __init__(self, path: Path, shapes: Sequence[str]) -> None:
         model = _load(path)
         graph = model.graph
-        self.opset = next((o.version for o in model.opset_import if o.domain in STANDARD), 1)
-        self.constants = {tensor.name for tensor in graph.initializer}
+        self.opsets = {_domain(opset): opset.version for opset in model.opset_import}
+        self._folder = path.parent
+        self._initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self.constants = set(self._initializers)
         self.inputs = {v.name: v for v in graph.input if v.name not in self.constants}
         self.outputs = {value.name for value in graph.output}
         _fix_shapes(self.inputs, shapes)
@@ -103,34 +95,67 @@ class Graph:
         self.nodes: list[Any] = []  # those that run at inference, in order
         self.readers: dict[str, list[Any]] = defaultdict(list)
         self.failures: dict[str, str] = {}  # by tensor: why its shape is unknown
+        self.producers: dict[str, Any] = {}
+        self._origins: dict[str, Any] = {}  # by output: the file's node that this one is part of
+        self.refusals: dict[str, str] = {}  # by output: why a node of the dialect is not replaced
         for node in graph.node:
-            self._infer(node)
-            if self._is_constant(node):
-                self.constants.update(node.output)
-                self._evaluate(node)
-            elif node.output:
-                self.nodes.append(node)
-                for name in dict.fromkeys(_reads(node)):
-                    self.readers[name].append(node)
+            try:
+                parts = dialect.standard_nodes(self, node)
+            except Unsupported as error:
+                parts, self.refusals[node.output[0]] = [], str(error)
+            self._origins |= {part.output[0]: node for part in parts}
+            for part in parts or [node] * bool(node.output):
+                self._add(part)
+
+    def _add(self, node: Any) -> None:
+        self._infer(node)
+        self.producers |= dict.fromkeys(filter(None, node.output), node)
+        if self._is_constant(node):
+            self.constants.update(node.output)
+            self._evaluate(node)
+        else:
+            self.nodes.append(node)
+            for name in dict.fromkeys(_reads(node)):
+                self.readers[name].append(node)
+
+    def origin(self, node: Any) -> Any:
+        """The node as the file has it."""
+        return self._origins.get(node.output[0], node)
+
+    def opset_of(self, node: Any) -> int:
+        """The version of the standard operators that gives the node its meaning."""
+        return dialect.OPSET if node.output[0] in self._origins else self.opsets.get("", 1)
+
+    def is_used(self, name: str) -> bool:
+        return name in self.outputs or bool(self.readers[name])
+
+    def _output_types(self, node: Any) -> dict[str, Any]:
+        names, opset, domain = list(filter(None, node.input)), self.opset_of(node), _domain(node)
+        if node.op_type in ("MaxPool", "AveragePool"):
+            opset = max(opset, _CEIL_MODE_OPSET)
+        if not onnx.defs.has(node.op_type, opset, domain):
+            return dialect.opaque_types(self, node) if domain in ("", "com.microsoft") else {}
+        return onnx.shape_inference.infer_node_outputs(
+            onnx.defs.get_schema(node.op_type, opset, domain),
+            node,
+            {name: self._types[name] for name in names},
+            {n: numpy_helper.from_array(self._values[n]) for n in names if n in self._values},
+            opset_imports=[helper.make_opsetid("", opset)],
+        )
 
     def _infer(self, node: Any) -> None:
-        names = [name for name in node.input if name]
-        inherited = next((self.failures[name] for name in names if name in self.failures), None)
+        inherited = next((self.failures[n] for n in node.input if n in self.failures), None)
         try:
-            found = onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(node.op_type, self.opset, node.domain.replace("ai.onnx", "")),
-                node,
-                {name: self._types[name] for name in names},
-                {n: numpy_helper.from_array(self._values[n]) for n in names if n in self._values},
-                opset_imports=[helper.make_opsetid("", self.opset)],
-            )
-        except Exception:  # an unknown operator, or inputs that do not fit it
+            found = self._output_types(node)
+        except Exception:  # inputs that are unknown, or do not fit the operator
             found = {}
-        for name in node.output:
+        origin = self.origin(node)
+        here = f"after {origin.op_type} {origin.name or origin.output[0]!r}"
+        for name in filter(None, node.output):
             if name in found and (_static(found[name]) is not None or name not in self._types):
                 self._types[name] = found[name]
             if self.static_shape(name) is None:
-                self.failures[name] = inherited or f"after {node.op_type} {node.name or name!r}"
+                self.failures[name] = inherited or here
 
     def _is_constant(self, node: Any) -> bool:
         if node.op_type in ("Shape", "Size"):
@@ -151,7 +176,7 @@ class Graph:
         from onnx.reference import ReferenceEvaluator
 
         with contextlib.suppress(Exception):  # then the value stays unknown
-            results = ReferenceEvaluator(node, opsets={"": self.opset}).run(None, feeds)
+            results = ReferenceEvaluator(node, opsets={"": self.opset_of(node)}).run(None, feeds)
             self._values.update(zip(node.output, map(np.asarray, results), strict=True))
 
     def static_shape(self, name: str) -> list[int] | None:
@@ -162,16 +187,27 @@ class Graph:
             raise Unsupported(f"shapes are unknown {self.failures.get(name, f'from {name!r} on')}")
         return shape
 
-    def dtype(self, name: str) -> str:
+    def element_type(self, name: str) -> int:
+        """ONNX's code for it."""
         self.shape(name)
         code = self._types[name].tensor_type.elem_type
         if code not in helper.get_all_tensor_dtypes():
             raise Unsupported(f"{name!r} has no element type")
-        return str(helper.tensor_dtype_to_np_dtype(code))
+        return code
+
+    def dtype(self, name: str) -> str:
+        return str(helper.tensor_dtype_to_np_dtype(self.element_type(name)))
 
     def known(self, name: str) -> list[Any] | None:
         """A small constant's elements."""
         return self._values[name].ravel().tolist() if name in self._values else None
+
+    def stored(self, name: str) -> np.ndarray:
+        """An initializer of any size, from its external file if it has one."""
+        try:
+            return numpy_helper.to_array(self._initializers[name], str(self._folder))
+        except (KeyError, OSError, onnx.checker.ValidationError):
+            raise Unsupported("its weights are needed, and cannot be read") from None
 
     def argument(self, node: Any, index: int, attribute: str = "") -> Any:
         """A constant input's elements, which older opsets give as an attribute. None if absent."""

@@ -1,0 +1,1 @@
+"""ONNX models as workloads. `model.read` is the way in."""
