@@ -29,6 +29,11 @@ from tunecli.cli import options
     help="ONNX: fixes an input (x=1x3x224x224) or a named dimension (batch=8).",
 )
 @click.option("--chains", is_flag=True, help="ONNX: join fusable convolutions into conv_chain.")
+@click.option(
+    "--deconv/--conv",
+    default=None,
+    help="benchdnn: the driver that the file is for.  [default: told from its path and shapes]",
+)
 def command(
     file: Path,
     out: Path | None,
@@ -36,13 +41,15 @@ def command(
     layout: str | None,
     shapes: tuple[str, ...],
     chains: bool,
+    deconv: bool | None,
 ) -> None:
     """Write a workload file from ONNX, benchdnn or an AutoTVM log."""
     from tunecli.core.outputs import check_outputs, write_whole
     from tunecli.spec.importers import import_file
 
     check_outputs([file], out, kind="workloads")
-    imported = import_file(file, form, layout, shapes, chains)
+    driver = None if deconv is None else "deconv" if deconv else "conv"
+    imported = import_file(file, form, layout, shapes, chains, driver)
     if out:
         write_whole(out, imported.text, "workloads")
     else:

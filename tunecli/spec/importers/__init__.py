@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tunecli.core.errors import InputError, suggest
-from tunecli.spec.importers import autotvm, benchdnn
-from tunecli.spec.importers.reading import Reading
+from tunecli.spec.importers import autotvm
+from tunecli.spec.importers.benchdnn import batch
+from tunecli.spec.importers.reading import Reading, text_lines
 from tunecli.spec.writing import workloads_yaml
 
 _CHANNELS_LAST = {
@@ -32,18 +33,19 @@ def _channels_last(layout: str | None) -> bool | None:
     raise InputError(f"unknown --layout {layout!r}; {suggest(layout, _CHANNELS_LAST)}")
 
 
-def _lines(path: Path) -> list[str]:
-    try:
-        return path.read_text(encoding="utf-8-sig").splitlines()
-    except UnicodeDecodeError:
-        raise InputError(
-            f"{path} is not UTF-8 text; for an ONNX model, add --format onnx"
-        ) from None
+def _form(path: Path) -> str:
+    if path.suffix.lower() == ".onnx":
+        return "onnx"
+    return "autotvm" if any(x.lstrip().startswith("{") for x in text_lines(path)) else "benchdnn"
 
 
-def _read(path: Path, form: str | None, shapes: Sequence[str], chains: bool, into: Reading) -> str:
+def _read(
+    path: Path, form: str, shapes: Sequence[str], chains: bool, driver: str | None, into: Reading
+) -> str:
     """Returns what the file was read as."""
-    if form == "onnx" or (form is None and path.suffix.lower() == ".onnx"):
+    if driver and form != "benchdnn":
+        raise InputError(f"--{driver} is for benchdnn files, and {path} is read as {form}")
+    if form == "onnx":
         try:
             from tunecli.spec.importers.onnx import model
         except ImportError:
@@ -52,12 +54,10 @@ def _read(path: Path, form: str | None, shapes: Sequence[str], chains: bool, int
         return "an ONNX model"
     if shapes or chains:
         raise InputError(f"--shape and --chains are for ONNX models, and {path} is read as text")
-    lines = _lines(path)
-    if form == "autotvm" or (form is None and any(x.lstrip().startswith("{") for x in lines)):
-        autotvm.read(lines, into)
+    if form == "autotvm":
+        autotvm.read(text_lines(path), into)
         return "an AutoTVM log"
-    benchdnn.read(lines, into)
-    return "a benchdnn file"
+    return "a benchdnn file" + " of deconvolutions" * (batch.read(path, driver, into) == "deconv")
 
 
 def import_file(
@@ -66,11 +66,15 @@ def import_file(
     layout: str | None = None,
     shapes: Sequence[str] = (),
     chains: bool = False,
+    driver: str | None = None,
 ) -> Imported:
-    """`form` is onnx, benchdnn or autotvm; None tells it from the file's name and lines."""
+    """`form` is onnx, benchdnn or autotvm; benchdnn's `driver` is conv or deconv.
+
+    None tells either from the file's name and lines.
+    """
     reading = Reading(_channels_last(layout))
     try:
-        source = _read(path, form, shapes, chains, reading)
+        source = _read(path, form or _form(path), shapes, chains, driver, reading)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     left_out = reading.left_out()

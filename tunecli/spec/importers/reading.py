@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from tunecli.core.errors import InputError
@@ -17,6 +18,15 @@ _PLACES_SHOWN = 3
 
 class Unsupported(Exception):
     """Why one entry of the source cannot be a workload."""
+
+
+def text_lines(path: Path) -> list[str]:
+    try:
+        return path.read_text(encoding="utf-8-sig").splitlines()
+    except UnicodeDecodeError:
+        raise InputError(
+            f"{path} is not UTF-8 text; save it as such or, for an ONNX model, add --format onnx"
+        ) from None
 
 
 def layout_name(rank: int, channels_last: bool = False) -> str:
@@ -40,7 +50,8 @@ class Reading:
     channels_last: bool | None  # None: as in the source
     workloads: list[Workload] = field(default_factory=list)  # not merged yet
     comments: dict[str, str] = field(default_factory=dict)  # by the workload's key
-    omissions: dict[str, list[str]] = field(default_factory=lambda: defaultdict(list))
+    # By reason, its places: each once, in order.
+    omissions: dict[str, dict[str, None]] = field(default_factory=lambda: defaultdict(dict))
 
     def validated(self, keys: dict[str, Any], name: str = "") -> Workload:
         named = {"name": one_line(name)[:MAX_NAME]}
@@ -52,7 +63,7 @@ class Reading:
             self.comments[workload.key] = comment
 
     def leave_out(self, place: str, why: str) -> None:
-        self.omissions[one_line(why)[:300]].append(one_line(place)[:80])
+        self.omissions[one_line(why)[:300]][one_line(place)[:80]] = None
 
     @contextmanager
     def entry(self, place: str, what: str = "") -> Iterator[None]:
@@ -67,6 +78,6 @@ class Reading:
         lines = []
         for why, places in self.omissions.items():
             more = len(places) - _PLACES_SHOWN
-            where = ", ".join(places[:_PLACES_SHOWN]) + f" and {more} more" * (more > 0)
+            where = ", ".join(list(places)[:_PLACES_SHOWN]) + f" and {more} more" * (more > 0)
             lines.append(f"{why} ({where})")
         return lines

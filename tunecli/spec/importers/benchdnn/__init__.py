@@ -1,0 +1,1 @@
+"""oneDNN's benchdnn files as workloads. `batch.read` is the way in."""
