@@ -156,6 +156,9 @@ def test_benchdnn_batch_files_are_followed(run):
     [
         (f"{SAME} {UPWARD}", "source", [], "conv2d_transpose"),
         (SAME, "deconv/shapes_2d", [], "conv2d_transpose"),
+        ("ic4oc2ih8oh10kh5ph1", "source", [], "conv2d_transpose"),
+        (f'{SAME}n"decoder:deconv1"', "source", [], "conv2d_transpose"),
+        (f'{DOWNWARD}n"before_deconv"', "source", [], "conv2d"),
         (SAME, "test_deconv_ci", [], "conv2d_transpose"),
         (SAME, "source", ["--deconv"], "conv2d_transpose"),
         (SAME, "deconv/shapes_2d", ["--conv"], "conv2d"),

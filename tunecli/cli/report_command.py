@@ -23,7 +23,7 @@ _SUFFIXES = {
     ".html": "html",
     ".htm": "html",
 }
-_TRACKERS = ("github-action-benchmark", "bencher")
+_TRACKERS = ("github-action-benchmark", "bencher-v1", "bencher")
 _TABLES = ("workloads", "totals", "peers", "templates", "knobs", "failures", "latest", "trials")
 
 
@@ -54,7 +54,8 @@ def command(
     """Summarise logs as tables, CSV, Markdown, JSON or one HTML page.
 
     Each FILE is a log, or the output of `bench --json` if its name ends in .json. The formats
-    github-action-benchmark and bencher leave a failed workload out, and then exit with 1.
+    github-action-benchmark, bencher-v1 (for new Bencher projects) and bencher (version 0) leave a
+    failed workload out, and then exit with 1.
     """
     from tunecli.core.settings import Settings
     from tunecli.report.run.formats import print_tables
@@ -100,6 +101,8 @@ def _render(report: "Report", form: str, table: str | None) -> str:
             from tunecli.report.run.page import to_html
 
             return to_html(report)
+        case "bencher-v1":
+            return trackers.to_bencher(report, version=1)
         case "bencher":
             return trackers.to_bencher(report)
         case _:

@@ -44,20 +44,22 @@ def to_github_action_benchmark(report: Report) -> str:
     )
 
 
-def to_bencher(report: Report) -> str:
-    """Bencher Metric Format: latencies in nanoseconds, with absolute bounds."""
-    return _dumps(
-        {
-            entry.name: {
-                "latency": {
-                    "value": round(entry.median_ms * 1e6, 3),
-                    "lower_value": round(entry.low_ms * 1e6, 3),
-                    "upper_value": round(entry.high_ms * 1e6, 3),
-                }
+def to_bencher(report: Report, version: int = 0) -> str:
+    """Bencher Metric Format: latencies in nanoseconds, with absolute bounds.
+
+    A project takes only the version that it is set to. In version 1 a name has a list of variants.
+    """
+    results: dict[str, Any] = {}
+    for entry in _entries(report):
+        measures = {
+            "latency": {
+                "value": round(entry.median_ms * 1e6, 3),
+                "lower_value": round(entry.low_ms * 1e6, 3),
+                "upper_value": round(entry.high_ms * 1e6, 3),
             }
-            for entry in _entries(report)
         }
-    )
+        results[entry.name] = [{"parameters": {}, "measures": measures}] if version else measures
+    return _dumps(results)
 
 
 def _timed(latest: pd.DataFrame) -> pd.Series:

@@ -102,6 +102,8 @@ def test_tracker_formats_leave_a_failure_out_and_exit_1():
     report("bench.json", "--format", "bencher", "--out", "out.json", code=1)
     latency = {"value": 2e6, "lower_value": 1.5e6, "upper_value": 3e6}
     assert json.loads(Path("out.json").read_text()) == {"a": {"latency": latency}}
+    ran = report("bench.json", "--format", "bencher-v1", code=1)
+    assert json.loads(ran.stdout) == {"a": [{"parameters": {}, "measures": {"latency": latency}}]}
 
 
 def test_tracker_names_are_unique():

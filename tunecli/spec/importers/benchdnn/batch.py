@@ -1,5 +1,6 @@
 """A batch file: descriptors, and options that hold for the descriptors after them."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -61,16 +62,24 @@ def _included(path: Path, reading: Reading, within: tuple[Path, ...] = ()) -> It
                 raise Unsupported(f"there is no such file to read beside {path.name}") from None
 
 
+def _names_a_driver(word: _Word) -> bool:
+    return word.text.startswith("--") and word.text[2:] in _DRIVERS
+
+
 def _driver(path: Path, words: list[_Word]) -> str:
     """oneDNN's files do not name their driver; it goes on the command line that runs them."""
     if (folder := path.resolve().parent.name) in ("conv", "deconv"):
         return folder
-    signs = {"deconv": "its name"} if "deconv" in re.split("[^a-z]", path.name.lower()) else {}
-    for word in words:
-        if word.text.removeprefix("--") in _DRIVERS:
-            break
+    undeclared = itertools.takewhile(lambda word: not _names_a_driver(word), words)
+    problems = [word for word in undeclared if not word.text.startswith("-")]
+    signs: dict[str, str] = {}  # by driver: the first place that fits only it
+    for word in problems:
         for driver in descriptor.drivers_that_fit(word.text):
             signs.setdefault(driver, word.place)
+    if "deconv" in re.split("[^a-z]", path.name.lower()):
+        signs.setdefault("deconv", "its name")
+    if not signs and any("deconv" in word.text.lower() for word in problems):
+        return "deconv"
     if len(signs) > 1:
         raise InputError(
             f"{path} may hold convolutions, by {signs['conv']}, or deconvolutions, by "
@@ -108,7 +117,7 @@ def read(path: Path, driver: str | None, reading: Reading) -> str:
         with reading.entry(word.place):
             if not word.text.startswith("-"):
                 _add(word, driver, given, reading)
-            elif word.text.removeprefix("--") in _DRIVERS:
+            elif _names_a_driver(word):
                 driver = option
             elif word.text == "--reset":
                 given = dict(options.DEFAULTS)

@@ -117,12 +117,10 @@ def parse(text: str, transposed: bool) -> Descriptor:
 
 
 def drivers_that_fit(text: str) -> set[str]:
-    """One of conv and deconv, if a stride makes the descriptor absurd for the other."""
+    """One of conv and deconv, if the other would need absurd padding for these sizes."""
     try:
         conv, deconv = parse(text, transposed=False).axes, parse(text, transposed=True).axes
     except Unsupported:
-        return set()
-    if all(axis.stride == 1 for axis in conv):
         return set()
     readings = {"conv": conv, "deconv": deconv}
     fitting = {name for name, axes in readings.items() if all(a.is_ordinary for a in axes)}
