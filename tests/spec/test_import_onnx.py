@@ -281,6 +281,7 @@ NEAREST_OF_TF = 'Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn",
         ("y = Resize(x, both)", 10),
         ('y = Resize<mode = "linear">(x, down)', 10),
         ("y = Upsample(x, up)", 9),
+        ('y = Resize<mode = "linear">(x, none, channels_last)', 11),
         *(
             (f'y = {NEAREST_OF_TF}"{rounding}">(x, none, {scales})', 11)
             for rounding in ("floor", "round_prefer_floor")
@@ -292,6 +293,7 @@ NEAREST_OF_TF = 'Resize<coordinate_transformation_mode = "tf_half_pixel_for_nn",
 def test_old_opsets_compute_what_onnx_runtime_does(run, ort, body, opset):
     scales = {"down": [0.75, 0.6], "up": [1.5, 2], "both": [0.5, 2.5], "wide": [1, 2]}
     constants = {name: np.float32([1, 1, *pair]) for name, pair in scales.items()}
+    constants["channels_last"] = np.float32([1, 2, 1.5, 1])
     graph = model(body, opset=opset, none=(0,), **constants)
     x = np.random.default_rng(0).random((1, 4, 8, 8), np.float32)
     (expected,) = ort.InferenceSession(graph.SerializeToString()).run(None, {"x": x})

@@ -152,7 +152,8 @@ def _quick_gelu(r: _Rewrite) -> None:
 
 
 def _max_pool_channels_last(r: _Rewrite) -> None:
-    r.channels_back(r.main("MaxPool", r.channels_first(*r.inputs(1), last=True)), last=True)
+    (x,) = r.inputs(1)
+    r.channels_back(r.main("MaxPool", r.channels_first(x, last=True)), last=True)
 
 
 def _quantized_conv(r: _Rewrite) -> None:

@@ -141,6 +141,9 @@ def _resize(graph: Graph, node: Any) -> Keys:
         strict=True,
     ):
         whole[axis] = as_typed(value)
+    if len(shape) > 3 and whole[1] != unchanged[1] and whole[-1] == unchanged[-1]:
+        keys["layout"] = layout_name(len(shape) - 2, channels_last=True)
+        whole, unchanged = ([v[0], v[-1], *v[1:-1]] for v in (whole, unchanged))
     if whole[:2] != unchanged[:2]:
         raise Unsupported("it resizes the batch or the channels")
     if len(shape) == 3:  # a row of an image
