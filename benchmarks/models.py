@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from tunecli.bench import contenders
-from tunecli.bench.stage import Stage
+from tunecli.bench.arena import Arena
 from tunecli.core.tensors import Tensor
 from tunecli.measure.worker import Worker
 from tunecli.peers import PEERS
@@ -118,26 +118,26 @@ def main():
     ]
     print(f"| network | tunecli | {' | '.join(PEERS)} | ratio | error |")
     print("| --- |" + " ---: |" * (len(PEERS) + 3), flush=True)
-    with Stage() as stage:
-        target = stage.alone(stage.add(Worker(["torch"])), describe, "x86", None)
-        runners = {"tunecli": stage.add(Worker())}
+    with Arena() as arena:
+        target = arena.alone(arena.add(Worker(["torch"])), describe, "x86", None)
+        runners = {"tunecli": arena.add(Worker())}
         for who, peer in PEERS.items():
-            worker = Worker(peer.blocked, peer.environment(target))
-            runners[who] = stage.add(worker, (contenders.start_peer, peer, target))
+            set_up = [(contenders.start_peer, peer, target)]
+            runners[who] = arena.add(Worker(peer.blocked, peer.environment(target), set_up))
         for name in options.networks:
             folder = options.folder / name
-            stage.alone(runners["torch"], prepare, name, folder)
+            arena.alone(runners["torch"], prepare, name, folder)
             spec = folder / "workloads.yaml"
             if options.time != "0":
                 tunecli_command("tune", spec, "--time", options.time, *flags)
             tunecli_command("export", spec, "--out", folder / "kernels", *flags)
-            errors = {w: stage.alone(r, enter, w, name, folder, target) for w, r in runners.items()}
+            errors = {w: arena.alone(r, enter, w, name, folder, target) for w, r in runners.items()}
             if max(errors.values()) > TOLERANCE:
                 sys.exit(f"{name}: an output is wrong: {errors}")
             samples = {who: [] for who in runners}
             for _ in range(ROUNDS):
                 for who, runner in runners.items():
-                    samples[who] += stage.alone(runner, turn)
+                    samples[who] += arena.alone(runner, turn)
             ours, *theirs = times = list(map(statistics.median, samples.values()))
             cells = [name, *(f"{ms:.3g} ms" for ms in times), f"{min(theirs) / ours:.2f}×"]
             print(f"| {' | '.join(cells)} | {errors['tunecli']:.0e} |", flush=True)

@@ -7,7 +7,7 @@ import pytest
 from random_ops import cpu, job_for, make_op, random_op
 
 from tunecli.bench import contenders
-from tunecli.bench.stage import Stage
+from tunecli.bench.arena import Arena
 from tunecli.core.errors import InputError
 from tunecli.core.files import shipped
 from tunecli.measure.worker import Worker
@@ -29,19 +29,20 @@ TORCH_ONLY = ("backward_weight", "_backward", "dilate", "strided_set", "sinc")
 @pytest.fixture(scope="module")
 def ask(tmp_path_factory):
     target, case_file = cpu(threads=1), tmp_path_factory.mktemp("peers") / "case"
-    with Stage() as stage:
+    with Arena() as arena:
         runners = {
-            name: stage.add(
-                Worker(peer.blocked, peer.environment(target)),
-                (contenders.start_peer, peer, target),
+            name: arena.add(
+                Worker(
+                    peer.blocked, peer.environment(target), [(contenders.start_peer, peer, target)]
+                )
             )
             for name, peer in PEERS.items()
         }
 
         def ask(name, op, function=peer_checks.right_ways):
-            return stage.alone(runners[name], function, PEERS[name], job_for(op, target), case_file)
+            return arena.alone(runners[name], function, PEERS[name], job_for(op, target), case_file)
 
-        ask.stage, ask.runners = stage, runners
+        ask.arena, ask.runners = arena, runners
         yield ask
 
 
@@ -100,8 +101,8 @@ def test_a_wrong_peer_is_caught(ask, name):
 def test_nothing_phones_home_and_idle_peers_are_stopped(ask):
     ask("torch", make_op(**CONV))
     assert isinstance(ask("openvino", make_op(**CONV)), list)
-    assert ask.stage.alone(ask.runners["openvino"], peer_checks.telemetry_modules) == []
-    processes = {name: psutil.Process(r.worker.process.pid) for name, r in ask.runners.items()}
+    assert ask.arena.alone(ask.runners["openvino"], peer_checks.telemetry_modules) == []
+    processes = {name: psutil.Process(r.process.pid) for name, r in ask.runners.items()}
     assert processes["onnxruntime"].environ()["ORT_DISABLE_TELEMETRY"] == "1"
     assert processes["torch"].status() == psutil.STATUS_STOPPED
 

@@ -1,5 +1,6 @@
 """Candidates, workers and whole runs that fail. None may lose or repeat a trial."""
 
+import contextlib
 import json
 import os
 import random
@@ -19,9 +20,11 @@ from random_ops import cpu
 from tunecli.cli.terminal import finish
 from tunecli.core.records import Outcome
 from tunecli.core.settings import Settings
+from tunecli.measure import worker as worker_module
 from tunecli.measure.pool import Measurer
 from tunecli.spec.workloads import workload_from
 from tunecli.tuning import run as tuning
+from tunecli.tuning.plan import Plan
 
 
 def faulty(tunecli, faults, *args, code=0):
@@ -189,6 +192,42 @@ def test_a_worker_that_dies_while_starting_is_one_message(tmp_path):
         worker.kill()
         said = run.stderr.read().decode()
         assert run.wait() == 1 and said.startswith("error: lost a worker")
+
+
+@pytest.mark.parametrize("words", [["tune", "--trials", 1], ["bench"]])
+def test_a_worker_that_is_stopped_while_starting_is_woken(tmp_path, words):
+    (tmp_path / "small.yaml").write_text(SMALL)
+    with psutil.Popen(command(*words, "small.yaml"), cwd=tmp_path) as run:
+        wait_until(lambda: any("serve" in " ".join(c.cmdline()) for c in run.children()))
+        worker = run.children()[0]
+        wait_until(lambda: any("libtvm" in part.path for part in worker.memory_maps()))
+        worker.suspend()
+        wait_until(lambda: worker.status() != psutil.STATUS_STOPPED)
+        assert run.wait() == 0
+
+
+def test_a_worker_that_hangs_while_starting_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setattr(worker_module, "_LEAST_START_S", 0)
+    once = f"cd {tmp_path}; test -e started || (touch started; sleep 1000)"
+    worker = worker_module.Worker(set_up=[(os.system, once)], start_timeout_s=3)
+    first = worker.process.pid
+    with contextlib.closing(worker):
+        assert worker.call(os.getpid) == worker.process.pid != first
+
+
+def test_a_hopeless_candidate_is_cut_short_for_good(tunecli, tmp_path):
+    for _ in range(2):
+        faulty(tunecli, "none hang none_either", "tune", "--search", "grid", "--timeout", "1h")
+    assert statuses(tmp_path) == {"none": "ok", "hang": "timeout", "none_either": "ok"}
+    (hung,) = (trial for trial in logged(tmp_path) if trial["status"] == "timeout")
+    assert "far behind the leader" in hung["message"]
+
+
+def test_no_candidate_gets_most_of_a_bounded_run():
+    job = Plan(workload_from(yaml.safe_load(SMALL)), cpu(), Settings()).job
+    assert job.timeout_s(Settings(time=45)) == 15
+    assert job.timeout_s(Settings(time=45, timeout=40)) == 40
+    assert job.timeout_s(Settings(time="1h")) == job.timeout_s(Settings()) == 60
 
 
 def test_export_says_when_the_best_config_no_longer_works(tunecli, tmp_path):

@@ -9,12 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from tunecli.bench import contenders
+from tunecli.bench.arena import Arena
 from tunecli.bench.contenders import BASELINE, OURS, Pace
-from tunecli.bench.stage import Runner, Stage, Step
-from tunecli.core.machine import usable_memory_bytes
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.results import Result, Timing
-from tunecli.measure.worker import WorkerLost
+from tunecli.measure.worker import Call, Worker, WorkerLost
 from tunecli.peers import TF32, Peer
 from tunecli.tuning.plan import Plan
 
@@ -30,30 +29,30 @@ _LOST = ("crash", "timeout", "out_of_memory")
 
 @dataclass
 class _Entry:
-    """A contender. It runs in each of `runners` in rotation."""
+    """A contender. It runs in each of `workers` in rotation."""
 
     name: str
-    runners: Sequence[Runner]
+    workers: Sequence[Worker]
     timing: Timing
     turn_ms: float
     cold: bool = False
     pace: Pace | None = None
     turns: list[tuple[int, list[float]]] = field(default_factory=list)  # each with its process
 
-    def attempt(self, stage: Stage, process: int, *step: Any) -> Any:
+    def attempt(self, arena: Arena, process: int, *call: Any) -> Any:
         """A contender that crashes or hangs is out, and gives None from then on."""
         if self.timing.status == "ok":
             try:
-                return stage.alone(self.runners[process], *step)
+                return arena.alone(self.workers[process], *call)
             except WorkerLost as lost:
                 self.timing = _timing(lost)
         return None
 
-    def take_turn(self, stage: Stage, visit: int) -> None:
-        at, name = visit % len(self.runners), self.name
+    def take_turn(self, arena: Arena, visit: int) -> None:
+        at, name = visit % len(self.workers), self.name
         if self.pace is None:
-            self.pace = self.attempt(stage, at, contenders.pace, name, self.turn_ms, self.cold)
-        if samples := self.attempt(stage, at, contenders.turn, name, self.pace):
+            self.pace = self.attempt(arena, at, contenders.pace, name, self.turn_ms, self.cold)
+        if samples := self.attempt(arena, at, contenders.turn, name, self.pace):
             self.turns.append((at, samples))
 
     def timed(self) -> Timing:
@@ -64,7 +63,7 @@ class _Entry:
             update={
                 "median_ms": statistics.median(samples),
                 "samples_ms": samples,
-                "processes": len(self.runners),
+                "processes": len(self.workers),
                 "turns": len(self.turns),
             }
         )
@@ -80,9 +79,9 @@ def _timing(*outcomes: Outcome | WorkerLost) -> Timing:
 
 @dataclass
 class Contest:
-    stage: Stage
-    ours: Sequence[Runner]
-    peers: dict[Peer, Runner]
+    arena: Arena
+    ours: Sequence[Worker]
+    peers: dict[Peer, Worker]
     folder: Path  # private to this run
     plan: Plan
     baseline: tuple[Path, str] | None = None  # a folder, and a kernel's name in it
@@ -92,76 +91,80 @@ class Contest:
         candidate, outcome = self._first_that_works()
         result = self.plan.result(candidate, outcome)
         if outcome.status == "ok":
-            entries = self._enter(candidate, outcome)
-            for _ in range(_MOST_BATCHES):
-                self._take_turns(entries)
-                result = self._with_timings(result, entries)
-                if not (self.baseline and undecided(result)):
-                    break
-        self.stage.together([(runner, (contenders.release,)) for runner in self.stage.runners])
+            try:
+                entries = self._enter(candidate, outcome)
+                for _ in range(_MOST_BATCHES):
+                    self._take_turns(entries)
+                    result = self._with_timings(result, entries)
+                    if not (self.baseline and undecided(result)):
+                        break
+            except WorkerLost as lost:  # the other workloads go on
+                result = self.plan.result(candidate, lost.outcome)
+        self.arena.together([(worker, (contenders.release,)) for worker in self.arena.workers])
         return result
 
     def _first_that_works(self) -> tuple[Candidate, Outcome]:
         """Only a config that rounds too much or does not fit gives way. Others have failed."""
         for candidate in self.plan.choices():
-            step = contenders.enter_candidate, self.plan.job, candidate, None
+            call = contenders.enter_candidate, self.plan.job, candidate, None
             try:
-                outcome = self.stage.alone(self.ours[0], *step)
+                outcome = self.arena.alone(self.ours[0], *call)
             except WorkerLost as lost:
-                outcome = Outcome(lost.status, message=str(lost))
+                outcome = lost.outcome
             if outcome.status not in ("inaccurate", "rejected"):
                 break
         return candidate, outcome
 
     def _enter(self, candidate: Candidate, outcome: Outcome) -> dict[str, _Entry]:
-        job, stage, first, shared = self.plan.job, self.stage, self.ours[0], self.folder / "case"
-        ours = self.ours[: max(1, usable_memory_bytes() // (16 * job.op.moved_bytes()))]
-        cold, float32 = job.cache == "cold", all(t.dtype == "float32" for t in job.op.inputs()[:1])
-        peers = {peer: runner for peer, runner in self.peers.items() if peer != TF32 or float32}
+        job, arena, first, shared = self.plan.job, self.arena, self.ours[0], self.folder / "case"
+        ours = self.ours[: job.affordable_processes]
+        cold = job.cache == "cold"
+        float32 = all(first_input.dtype == "float32" for first_input in job.op.inputs()[:1])
+        peers = {peer: worker for peer, worker in self.peers.items() if peer != TF32 or float32}
         builders = [] if self.baseline else ours[1:]
-        steps: list[tuple[Runner, Step]] = [
-            *((r, (contenders.enter_peer, peer, job, shared)) for peer, r in peers.items()),
-            *((r, (contenders.enter_candidate, job, candidate, shared)) for r in builders),
+        calls: list[tuple[Worker, Call]] = [
+            *((w, (contenders.enter_peer, peer, job, shared)) for peer, w in peers.items()),
+            *((w, (contenders.enter_candidate, job, candidate, shared)) for w in builders),
         ]
         if peers or ours[1:]:
-            stage.alone(first, contenders.share_case, job, shared)
+            arena.alone(first, contenders.share_case, job, shared)
         if job.target.kind == "cuda":  # cuDNN picks its kernels by timing them: it needs the GPU
-            entered = [stage.together([step])[0] for step in steps]
+            entered = [arena.together([call])[0] for call in calls]
         else:
-            entered = stage.together(steps)
+            entered = arena.together(calls)
         timings = {OURS: _timing(outcome, *entered[len(peers) :])}
         if self.baseline:
             # Ours is exported too: the same kernel may be a tenth slower where the JIT puts it.
-            stage.alone(first, contenders.export_candidate, job, candidate, self.folder)
+            arena.alone(first, contenders.export_candidate, job, candidate, self.folder)
             for role, kernel in (OURS, (self.folder, OURS)), (BASELINE, self.baseline):
-                step = contenders.enter_export, role, job, *kernel
-                steps = [(r, (*step, None if r is first else shared)) for r in ours]
-                timings[role] = _timing(*stage.together(steps))
+                call = contenders.enter_export, role, job, *kernel
+                calls = [(w, (*call, None if w is first else shared)) for w in ours]
+                timings[role] = _timing(*arena.together(calls))
         turn_ms = _PAIRED_TURN_MS if self.baseline else _TURN_MS
         entries = [_Entry(name, ours, timing, turn_ms, cold) for name, timing in timings.items()]
-        for (peer, runner), timing in zip(peers.items(), entered, strict=False):
+        for (peer, worker), timing in zip(peers.items(), entered, strict=False):
             timing = _timing(timing) if isinstance(timing, WorkerLost) else timing
-            entries.append(entry := _Entry(peer.name, [runner], timing, _TURN_MS, cold))
-            chosen = entry.attempt(stage, 0, contenders.keep_fastest_way, peer, _TURN_MS, cold)
+            entries.append(entry := _Entry(peer.name, [worker], timing, _TURN_MS, cold))
+            chosen = entry.attempt(arena, 0, contenders.keep_fastest_way, peer, _TURN_MS, cold)
             entry.timing = chosen or entry.timing
-        for name in stage.alone(first, contenders.enter_probes, job.target):
+        for name in arena.alone(first, contenders.enter_probes, job.target):
             entries.append(_Entry(name, [first], Timing(status="ok"), _PROBE_TURN_MS))
         return {entry.name: entry for entry in entries}
 
     def _take_turns(self, entries: dict[str, _Entry]) -> None:
         kernels = [entries[name] for name in (OURS, BASELINE) if name in entries]
         others = [entry for entry in entries.values() if entry not in kernels]
-        processes = len(entries[OURS].runners)
+        processes = len(entries[OURS].workers)
         visits = math.ceil(_VISITS / processes) * processes
         pairs = math.ceil(_PAIRS / visits) if self.baseline else 1
         for visit in range(visits):
             for pair in range(pairs):
-                for entry in kernels[:: 1 if (visit + pair) % 2 else -1]:
+                for entry in kernels if (visit + pair) % 2 else reversed(kernels):
                     if any(k.timing.status in _LOST for k in kernels):
                         return  # it took the process that both run in with it
-                    entry.take_turn(self.stage, visit)
+                    entry.take_turn(self.arena, visit)
             for entry in others:
-                entry.take_turn(self.stage, visit)
+                entry.take_turn(self.arena, visit)
 
     def _with_timings(self, result: Result, entries: dict[str, _Entry]) -> Result:
         timings = {name: entry.timed() for name, entry in entries.items()}

@@ -12,9 +12,9 @@ from platform import python_version
 
 from tunecli import __version__
 from tunecli.bench import contenders
+from tunecli.bench.arena import Arena
 from tunecli.bench.baseline import Baseline
 from tunecli.bench.contest import Contest
-from tunecli.bench.stage import SETUP_TIMEOUT_S, Stage
 from tunecli.core.errors import InputError
 from tunecli.core.log import append
 from tunecli.core.machine import Target
@@ -22,12 +22,12 @@ from tunecli.core.records import LOG_VERSION
 from tunecli.core.results import Result, Results
 from tunecli.core.settings import Settings
 from tunecli.measure.calibration import measure_roofline
-from tunecli.measure.pool import LocalPool
-from tunecli.measure.worker import Worker, WorkerLost
+from tunecli.measure.pool import kernel_worker
+from tunecli.measure.worker import SETUP_TIMEOUT_S, Worker, WorkerLost
 from tunecli.ops.loading import load_plugins
 from tunecli.ops.workload import Workload
 from tunecli.peers import choose_peers
-from tunecli.targets.backend import describe, split_target
+from tunecli.targets.backend import split_target
 from tunecli.tuning.plan import make_plans
 
 
@@ -41,40 +41,38 @@ def bench(
 ) -> Results:
     """Our kernels run in so many `processes`, and each peer in one of its own."""
     peers = choose_peers(against, split_target(settings.target)[0])
-    plugins = load_plugins, settings.plugins
-    with Stage() as stage, tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
-        described = describe, settings.target, settings.threads
-        ours = [stage.add(Worker(LocalPool.blocked), plugins, described)]
-        stage.alone(ours[0], contenders.release)
-        target: Target = ours[0].greeting
+    with Arena() as arena, tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
+        ours = [arena.add(kernel_worker(settings))]
+        target: Target = ours[0].ready()[-1]
         plans = make_plans(workloads, target, settings)
         if baseline:
             baseline.check(target)
         rivals = {}
         if target.runnable:
             for peer in peers:
-                worker = Worker(peer.blocked, peer.environment(target))
-                rivals[peer] = stage.add(worker, plugins, (contenders.start_peer, peer, target))
+                set_up = (load_plugins, settings.plugins), (contenders.start_peer, peer, target)
+                rivals[peer] = arena.add(Worker(peer.blocked, peer.environment(target), set_up))
             for _ in range(processes - 1):
-                ours.append(stage.add(Worker(LocalPool.blocked), plugins, described))
-        for lost in stage.together([(runner, (contenders.release,)) for runner in stage.runners]):
+                ours.append(arena.add(kernel_worker(settings)))
+        for lost in arena.together([(worker, (contenders.release,)) for worker in arena.workers]):
             if isinstance(lost, WorkerLost):
                 raise InputError(f"a benchmark process could not start: {lost}")
+        versions = {peer.name: w.ready()[-1] for peer, w in rivals.items() if peer.counted}
         results = Results(
             machine=vars(target.machine),
             cache=" and ".join(sorted({plan.job.cache for plan in plans})),
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             commit=_commit(),
-            libraries=_libraries() | {p.name: r.greeting for p, r in rivals.items() if p.counted},
-            roofline=stage.alone(ours[0], measure_roofline, target),
+            libraries=_libraries() | versions,
+            roofline=arena.alone(ours[0], measure_roofline, target),
             caveats={p.name: text for p in rivals if (text := p.caveat(target))} or None,
             results=[],
         )
         for plan in plans:
             workload = plan.workload
-            stage.timeout_s = settings.timeout or max(SETUP_TIMEOUT_S, workload.op.flops() / 2e8)
+            arena.timeout_s = settings.timeout or max(SETUP_TIMEOUT_S, workload.op.flops() / 2e8)
             kernel = baseline.kernel_for(workload.name, workload.key) if baseline else None
-            contest = Contest(stage, ours, rivals, Path(folder), plan, kernel)
+            contest = Contest(arena, ours, rivals, Path(folder), plan, kernel)
             result = contest.run(lambda r: bool(baseline and baseline.undecided(r, len(plans))))
             results.results.append(result)
             if settings.log.is_file():

@@ -7,17 +7,15 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
-from pathlib import Path
 from typing import Any
 
 from tunecli.core.machine import usable_cores, usable_memory_bytes
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.settings import Settings
 from tunecli.measure import trial
-from tunecli.measure.pool import LocalPool, OutOfTime
+from tunecli.measure.pool import LocalPool, OutOfTime, kernel_worker
 from tunecli.measure.trial import Job
-from tunecli.measure.worker import Worker, WorkerLost
-from tunecli.ops.loading import load_plugins
+from tunecli.measure.worker import Worker, WorkerLost, close_all
 from tunecli.targets.backend import backend_for
 from tunecli.templates import templates
 
@@ -25,12 +23,10 @@ _MOST_BUILDERS = 16
 _BUILDER_BYTES = 1 << 30
 _KEPT_IMAGES = 512  # so that the closing round compiles nothing again
 _AHEAD = 2  # kernels that the GPU's worker loads while it runs another
-_START_TIMEOUT_S = 600.0
 _BUILD_TIMEOUT_S = 120.0
 
 
-def _start_builder(plugins: Sequence[Path]) -> None:
-    load_plugins(plugins)
+def _start_builder() -> None:
     backend_for("cuda")
     templates("cuda")
 
@@ -60,10 +56,9 @@ class CudaPool(LocalPool):
     def __init__(self, settings: Settings, workers: int | None = None) -> None:
         affordable = max(1, usable_memory_bytes() // _BUILDER_BYTES - 2)
         count = workers or settings.workers or min(usable_cores(), affordable, _MOST_BUILDERS)
-        self.settings, self._closed = settings, False
-        self._builders = [Worker(self.blocked) for _ in range(count)]
+        self.settings = settings
+        self._builders = [kernel_worker(settings, (_start_builder,)) for _ in range(count)]
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
-        self._ready: set[int] = set()  # the builders' processes that have loaded TVM and plugins
         self._images: OrderedDict[tuple[Job, Candidate], tuple[Outcome, bytes]] = OrderedDict()
         self._following: list[bytes] = []  # the images that are ready to run next
         self._compiles = ThreadPoolExecutor(count)
@@ -74,28 +69,18 @@ class CudaPool(LocalPool):
         self.width = count
 
     def close(self) -> None:
-        self._closed = True
-        for builder in self._builders:
-            builder.kill()
-        self._compiles.shutdown(cancel_futures=True)
-        for builder in self._builders:
-            builder.close()
+        close_all(self._builders, self._compiles)
         super().close()
 
     def _on_builder(self, function: Callable[..., Any], *args: Any) -> Any:
         """In one of `width` threads, so a builder is idle. One that is lost gives an outcome."""
         builder = self._idle.get()
         try:
-            if self._closed:
-                raise WorkerLost("crash", "the pool was closed")
-            if builder.process.poll() is not None or builder.process.pid not in self._ready:
-                builder.call(_start_builder, self.settings.plugins, timeout_s=_START_TIMEOUT_S)
-                self._ready.add(builder.process.pid)
             return builder.call(
                 function, *args, timeout_s=self.settings.timeout or _BUILD_TIMEOUT_S
             )
         except WorkerLost as lost:
-            return Outcome(lost.status, message=str(lost)), b""
+            return lost.outcome, b""
         finally:
             self._idle.put(builder)
 
@@ -108,7 +93,7 @@ class CudaPool(LocalPool):
         compiles = {self._compiles.submit(self._on_builder, _build_image, job, c): c for c in fresh}
         try:
             with contextlib.suppress(OutOfTime):  # the reference is computed meanwhile
-                self._attempt(self._workers[0], bool, job, deadline=deadline)
+                self._prepare(self._workers[0], job, deadline)
             yield from ((candidate, image[0]) for candidate, image in known.items())
             while wait(compiles, deadline and deadline - time.monotonic(), FIRST_COMPLETED).done:
                 first, *others = (compiling for compiling in compiles if compiling.done())
@@ -139,7 +124,9 @@ class CudaPool(LocalPool):
         job: Job,
         candidate: Candidate,
         built: Outcome,
-        *args: Any,
+        budget_ms: float,
+        leader_ms: float | None = None,
+        keep: bool = False,
         deadline: float | None = None,
     ) -> Outcome:
         runner = self._homes[job, candidate] = self._workers[0]
@@ -148,7 +135,7 @@ class CudaPool(LocalPool):
             self._following = [other for other in self._following if other is not image]
             ahead = self._following[:_AHEAD]
             self._attempt(runner, _adopt_image, job, candidate, image, ahead, deadline=deadline)
-        outcome = super()._run(job, candidate, built, *args, deadline=deadline)
+        outcome = super()._run(job, candidate, built, budget_ms, leader_ms, keep, deadline)
         if outcome.status == "run_error":  # after a fault, every call in that process would fail
             runner.kill()
         return outcome

@@ -1,5 +1,6 @@
 """Measuring on this machine: workers build side by side, then take turns to check and time."""
 
+import math
 import queue
 import statistics
 import time
@@ -11,14 +12,13 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
-from tunecli.core.errors import InputError
-from tunecli.core.machine import Target, usable_cores, usable_memory_bytes
+from tunecli.core.machine import Target, usable_cores
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.settings import Settings
 from tunecli.measure import trial
 from tunecli.measure.calibration import measure_roofline
 from tunecli.measure.trial import Job
-from tunecli.measure.worker import Worker, WorkerLost
+from tunecli.measure.worker import SETUP_TIMEOUT_S, Call, Worker, WorkerLost, close_all
 from tunecli.ops.loading import load_plugins
 from tunecli.targets.backend import describe
 
@@ -27,9 +27,8 @@ T = TypeVar("T")
 _TRIAL_MS = 10.0  # of timing, for a candidate that is neither a clear loser nor a new leader
 _TURN_MS = 5.0  # of timing, for each finalist in each round
 _ROUNDS = 7
+_LONGEST_RACE_MS = 100  # of calls of the best finalist: a slow kernel needs few rounds
 _MOST_WORKERS = 4  # each holds TVM and the test data: 400 to 900 MB
-_START_TIMEOUT_S = 120.0
-_SETUP_TIMEOUT_S = 600.0
 
 
 class OutOfTime(Exception):
@@ -78,34 +77,31 @@ class Measurer(ABC):
         self.close()
 
 
-class LocalPool(Measurer):
+def kernel_worker(settings: Settings, last_set_up: Call | None = None) -> Worker:
+    """A worker with TVM and the plugins. By default, its last set-up call gives the target."""
+    described = describe, settings.target, settings.threads
+    set_up = (load_plugins, settings.plugins), last_set_up or described
     # TVM imports torch if it can, which costs each worker a second and 200 MB.
-    blocked: tuple[str, ...] = ("torch",)
+    return Worker(["torch"], set_up=set_up, start_timeout_s=settings.timeout)
 
+
+class LocalPool(Measurer):
     def __init__(self, settings: Settings, workers: int | None = None) -> None:
         self.settings = settings
         self.width = workers or settings.workers or min(usable_cores(), _MOST_WORKERS)
-        self._workers = [Worker(self.blocked) for _ in range(self.width)]
+        self._workers = [kernel_worker(settings) for _ in range(self.width)]
         self._threads = ThreadPoolExecutor(self.width)
-        self._set_up: dict[int, Job | None] = {}  # by process id: the job that it has prepared
         self._homes: dict[tuple[Job, Candidate], Worker] = {}
-        self._closed = False
+        self._without_data: dict[Job, Outcome] = {}  # why a job's test data cannot be made
         try:
-            targets = self._threads.map(
-                lambda w: self._call(w, describe, settings.target, settings.threads), self._workers
-            )
-            self.target = list(targets)[0]  # noqa: RUF015  (wait for all)
+            greetings = list(self._threads.map(Worker.ready, self._workers))
         except BaseException:
             self.close()
             raise
+        self.target = greetings[0][-1]
 
     def close(self) -> None:
-        self._closed = True
-        for worker in self._workers:
-            worker.kill()
-        self._threads.shutdown(cancel_futures=True)
-        for worker in self._workers:
-            worker.close()
+        close_all(self._workers, self._threads)
 
     def roofline(self) -> dict[str, float] | None:
         return self.call(measure_roofline, self.target)
@@ -134,19 +130,16 @@ class LocalPool(Measurer):
         worker: Worker,
         function: Callable[..., T],
         *args: Any,
-        timeout_s: float = _SETUP_TIMEOUT_S,
+        timeout_s: float = SETUP_TIMEOUT_S,
         deadline: float | None = None,
+        wake: bool = True,
     ) -> T:
         left_s = deadline - time.monotonic() if deadline else timeout_s
-        if left_s <= 0 or self._closed:
+        if left_s <= 0:
             raise OutOfTime
-        if worker.process.poll() is not None or worker.process.pid not in self._set_up:
-            worker.call(load_plugins, self.settings.plugins, timeout_s=_START_TIMEOUT_S)
-            worker.call(describe, self.settings.target, 1, timeout_s=_START_TIMEOUT_S)
-            self._set_up[worker.process.pid] = None
         try:
             # A call may run a little past the deadline: a worker is slow to replace.
-            return worker.call(function, *args, timeout_s=min(timeout_s, left_s + 1))
+            return worker.call(function, *args, timeout_s=min(timeout_s, left_s + 1), wake=wake)
         except WorkerLost as lost:
             if lost.status == "timeout" and left_s + 1 < timeout_s:
                 raise OutOfTime from None
@@ -159,36 +152,39 @@ class LocalPool(Measurer):
         job: Job,
         *args: Any,
         deadline: float | None = None,
+        hopeless_s: float = math.inf,
     ) -> Any:
         """One step of a trial. A worker that dies or hangs in it gives a failed outcome."""
-        timeout_s = job.timeout_s(self.settings.timeout)
+        if failure := self._prepare(worker, job, deadline):
+            return failure
+        timeout_s = min(job.timeout_s(self.settings), hopeless_s)
         try:
-            unprepared = (
-                worker.process.poll() is not None or self._set_up.get(worker.process.pid) != job
+            return self._call(
+                worker, step, job, *args, timeout_s=timeout_s, deadline=deadline, wake=False
             )
-            if unprepared and self._runs(worker):
-                self._prepare(worker, job, deadline)
-                self._set_up[worker.process.pid] = job
-            return self._call(worker, step, job, *args, timeout_s=timeout_s, deadline=deadline)
         except WorkerLost as lost:
-            waited = {"timeout": timeout_s} if lost.status == "timeout" else {}
-            return Outcome(lost.status, message=str(lost), seconds=waited)
+            if lost.status != "timeout":
+                return lost.outcome
+            if timeout_s == hopeless_s:  # for good: a longer --timeout would not make it win
+                return Outcome("timeout", message=f"{lost}, so it is far behind the leader")
+            return replace(lost.outcome, seconds={"timeout": timeout_s})
 
-    def _prepare(self, worker: Worker, job: Job, deadline: float | None) -> None:
-        """No candidate is to blame if the test data cannot be made."""
+    def _prepare(self, worker: Worker, job: Job, deadline: float | None) -> Outcome | None:
+        """Have the test data in a worker that runs kernels. Failing twice, the workload fails."""
+        if job in self._without_data or not self.target.runnable:
+            return self._without_data.get(job)
         for _ in range(2):
             try:
-                return self._call(worker, trial.prepare, job, deadline=deadline)
+                worker.ready()
+                if worker.holding != job:
+                    self._call(worker, trial.prepare, job, deadline=deadline)
+                    worker.holding = job
+                return None
             except WorkerLost as lost:
                 cause = lost
-        raise InputError(
-            f"cannot compute the reference of a {job.op.op} of {job.op.moved_bytes():,} bytes: "
-            f"{cause}. Lower the setting `workers`, or tune a smaller workload"
-        )
-
-    def _runs(self, worker: Worker) -> bool:
-        """Whether this worker runs kernels, and so needs the test data."""
-        return self.target.runnable
+        # The status is one that the next run tries again, since no candidate is to blame.
+        message = f"cannot compute the reference for {job.op.moved_bytes():,} bytes: {cause}"
+        return self._without_data.setdefault(job, Outcome("out_of_memory", message=message))
 
     def _build(
         self, job: Job, candidates: Sequence[Candidate], deadline: float | None
@@ -196,8 +192,7 @@ class LocalPool(Measurer):
         """Build on all workers at once, noting where each kernel lives."""
         built: dict[Candidate, Outcome] = {}
         homeless: queue.SimpleQueue[Candidate] = queue.SimpleQueue()
-        affordable = max(1, usable_memory_bytes() // (16 * job.op.moved_bytes()))
-        workers = self._workers[:affordable]
+        workers = self._workers[: job.affordable_processes]
         homes = {c: self._homes.get((job, c)) for c in candidates}
         for candidate in candidates:
             if homes[candidate] is None:
@@ -229,13 +224,18 @@ class LocalPool(Measurer):
         job: Job,
         candidate: Candidate,
         built: Outcome,
-        *args: Any,
+        budget_ms: float,
+        leader_ms: float | None = None,
+        keep: bool = False,
         deadline: float | None = None,
     ) -> Outcome:
         if built.status != "built" or not self.target.runnable:
             return built
+        # A worker that replaces another builds the kernel again.
+        hopeless_s = job.hopeless_s(leader_ms) + 2 * built.seconds.get("build", 0)
+        call = trial.measure, job, candidate, budget_ms, leader_ms, keep
         home = self._homes[job, candidate]
-        ran = self._attempt(home, trial.measure, job, candidate, *args, deadline=deadline)
+        ran = self._attempt(home, *call, deadline=deadline, hopeless_s=hopeless_s)
         kept = {key: vars(built)[key] for key in ("code", "packed_bytes", "resources")}
         return replace(ran, seconds=built.seconds | ran.seconds, **kept)
 
@@ -255,7 +255,7 @@ class LocalPool(Measurer):
                 yield candidate, replace(built, status="duplicate")
                 continue
             try:
-                budget_ms = _TRIAL_MS * timed
+                budget_ms = _TRIAL_MS if timed else 0
                 outcome = self._run(job, candidate, built, budget_ms, leader_ms, deadline=deadline)
             except OutOfTime:
                 return
@@ -273,7 +273,7 @@ class LocalPool(Measurer):
         home = max(homes, key=homes.__getitem__, default=self._workers[0])
         self._homes.update({(job, c): home for c in candidates})
         built = self._build(job, candidates, None)
-        outcomes = {c: self._run(job, c, outcome, 0, None, True) for c, outcome in built.items()}
+        outcomes = {c: self._run(job, c, outcome, 0, keep=True) for c, outcome in built.items()}
 
         def take_turn(candidate: Candidate, before: Outcome, budget_ms: float) -> Outcome:
             more = self._attempt(
@@ -291,12 +291,13 @@ class LocalPool(Measurer):
 
         field = running()
         for turn in range(_ROUNDS):
-            for candidate in field[:: 1 if turn % 2 else -1]:
+            for candidate in field if turn % 2 else reversed(field):
                 outcomes[candidate] = take_turn(candidate, outcomes[candidate], _TURN_MS)
             field = [c for c in field if c in running()]
             best_ms = min(map(time_of, field), default=0.0)
-            field = [c for c in field if not turn or time_of(c) < best_ms * (1 + 0.5 / turn)]
-            if len(field) < 2 or best_ms * (turn + 1) > 100:
+            if turn:  # with each round, a finalist must be closer to the best to stay in
+                field = [c for c in field if time_of(c) < best_ms * (1 + 0.5 / turn)]
+            if len(field) < 2 or best_ms * (turn + 1) > _LONGEST_RACE_MS:
                 break
         result = None
         if field:
@@ -306,5 +307,5 @@ class LocalPool(Measurer):
             result = (winner, fresh) if fresh.status == "ok" else None
         with suppress(WorkerLost):
             if home.process.poll() is None:
-                self._call(home, trial.release, timeout_s=_START_TIMEOUT_S)
+                self._call(home, trial.release)
         return outcomes, result

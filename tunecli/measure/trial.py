@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from tunecli.core.machine import Target
+from tunecli.core.machine import Target, usable_memory_bytes
 from tunecli.core.records import HEADROOM, Cache, Candidate, Outcome
+from tunecli.core.settings import Settings
 from tunecli.measure.oracle import Case, make_cases, poison
 from tunecli.measure.timing import take_samples
 from tunecli.ops.base import Op
@@ -26,6 +27,8 @@ _KEPT_FIXTURE_BYTES = 128 << 20
 # Past both of these, a kernel needs no warming up, and the check's own calls are its timings.
 _UNCACHED_BYTES, _LONG_MS = 256 << 20, 50
 _NUMPY_OFFSET = 16
+_SLOWEST_BYTES_PER_S = 2e7
+_HOPELESS_CALLS = 100  # of the leader, where a trial of a slow kernel makes about ten of its own
 _ROUNDING_LIMIT = 1e-3  # an error beyond this and ten tolerances is no longer rounding
 
 
@@ -43,9 +46,26 @@ class Job:
     def backend(self) -> Backend:
         return backend_for(self.target.kind)
 
-    def timeout_s(self, asked_s: float | None) -> float:
-        """For one phase of a trial."""
-        return asked_s or max(60.0, self.op.flops() / 2e8)
+    @property
+    def _handling_s(self) -> float:
+        """Ample for packing, poisoning and comparing its tensors."""
+        return self.op.moved_bytes() / _SLOWEST_BYTES_PER_S
+
+    @property
+    def affordable_processes(self) -> int:
+        """How many may hold its test data at once, which is about 16 times its tensors."""
+        return max(1, usable_memory_bytes() // (16 * self.op.moved_bytes()))
+
+    def timeout_s(self, settings: Settings) -> float:
+        """For one phase of a trial. No candidate gets most of a run that is bounded by time."""
+        flops = self.op.flops()
+        usual_s = max(60.0, flops / 2e8)
+        share_s = max((settings.time or math.inf) / 3, 10.0 + self._handling_s + flops / 5e9)
+        return settings.timeout or min(usual_s, share_s)
+
+    def hopeless_s(self, leader_ms: float | None) -> float:
+        """A candidate whose check and timing take longer is far too slow to beat the leader."""
+        return 2.0 + self._handling_s + _HOPELESS_CALLS * (leader_ms or math.inf) / 1e3
 
     def judge(self, error: float) -> Outcome:
         if error <= HEADROOM * self.tolerance:

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import os
 import signal
 import socket
@@ -11,24 +12,36 @@ import tempfile
 import time
 import traceback
 from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tunecli.core.errors import InputError
-from tunecli.core.records import Status
+from tunecli.core.records import Outcome, Status
 
 T = TypeVar("T")
+Call = tuple[Any, ...]  # a function, then its arguments
 
-_LONGEST_WAIT_S = 2e6  # poll() counts milliseconds in 32 bits
+SETUP_TIMEOUT_S = 600.0  # for work that no candidate is to blame for
+_FIRST_START_S = 60.0
+_LEAST_START_S = 10.0
+_WAKE_S = 0.25  # between signals that wake a stopped process
 
 
 class WorkerLost(Exception):
-    """The process died or ran out of time. The next call starts another."""
+    """The process died, or ran out of time or memory. The next call starts another if need be."""
 
     def __init__(self, status: Status, message: str) -> None:
-        super().__init__(message)
-        self.status = status
+        super().__init__(status, message)
+        self.status, self.message = status, message
+
+    def __str__(self) -> str:
+        return self.message
+
+    @property
+    def outcome(self) -> Outcome:
+        return Outcome(self.status, message=self.message)
 
 
 class WorkerBug(Exception):
@@ -36,14 +49,28 @@ class WorkerBug(Exception):
 
 
 class Worker:
-    """Starts at once, and dies with the thread that started it."""
+    """Starts at once, is replaced when it is lost, and dies with the thread that started it."""
 
-    def __init__(self, blocked: Sequence[str] = (), env: dict[str, str] | None = None) -> None:
-        """`blocked` modules cannot be imported in the child; `env` is added to its environment."""
-        self._blocked, self._env = blocked, env or {}
+    def __init__(
+        self,
+        blocked: Sequence[str] = (),
+        env: dict[str, str] | None = None,
+        set_up: Sequence[Call] = (),
+        start_timeout_s: float | None = None,
+    ) -> None:
+        """`blocked` modules cannot be imported in the child; `env` is added to its environment.
+
+        Each new process makes the calls in `set_up` first. One that hangs in them for
+        `start_timeout_s` is replaced, and its successor gets as long as it needs.
+        """
+        self._blocked, self._env, self._set_up = blocked, env or {}, set_up
+        self._start_timeout_s = max(start_timeout_s or _FIRST_START_S, _LEAST_START_S)
+        self._retired = False
         self._start()
 
     def _start(self) -> None:
+        self._greetings: list[Any] | None = None  # what the set-up calls gave
+        self.holding: object = None  # for the owner, to note what it has put into this process
         ours, theirs = socket.socketpair()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         arguments = [str(theirs.fileno()), str(os.getpid()), *self._blocked]
@@ -60,16 +87,51 @@ class Worker:
             )
         self._connection = Connection(ours.detach())
 
-    def call(self, function: Callable[..., T], *args: Any, timeout_s: float | None = None) -> T:
-        """`function(*args)` in the child. The function must be importable by name."""
+    def call(
+        self,
+        function: Callable[..., T],
+        *args: Any,
+        timeout_s: float | None = None,
+        wake: bool = True,
+    ) -> T:
+        """`function(*args)` in the child. The function must be importable by name.
+
+        A child that a signal stops meanwhile is woken, unless `wake` is false: as in a trial,
+        whose times would be wrong.
+        """
+        self.ready()
+        return self._ask((function, *args), timeout_s, wake)
+
+    def ready(self) -> list[Any]:
+        """Have a live process that is set up. Gives what its set-up calls gave."""
+        try:
+            return self._ready_within(self._start_timeout_s)
+        except WorkerLost as lost:
+            if lost.status != "timeout":
+                raise
+            return self._ready_within(SETUP_TIMEOUT_S)
+
+    def _ready_within(self, timeout_s: float) -> list[Any]:
+        if self._retired:
+            raise WorkerLost("crash", "the worker was closed")
         if self.process.poll() is not None:
             self.close()
             self._start()
+        if self._greetings is None:
+            self._greetings = [self._ask(call, timeout_s, wake=True) for call in self._set_up]
+        return self._greetings
+
+    def _ask(self, call: Call, timeout_s: float | None, wake: bool) -> Any:
+        self.process.send_signal(signal.SIGCONT)
+        left_s = timeout_s or math.inf  # counted down, so time in which we too are stopped is free
         try:
-            self._connection.send((function, args))
-            if not self._connection.poll(timeout_s and min(timeout_s, _LONGEST_WAIT_S)):
-                self.kill()
-                raise WorkerLost("timeout", f"no result in {timeout_s:.3g} s")
+            self._connection.send(call)
+            while not self._connection.poll(min(left_s, _WAKE_S)):
+                if (left_s := left_s - _WAKE_S) <= 0:
+                    self.kill()
+                    raise WorkerLost("timeout", f"no result in {timeout_s:.3g} s")
+                if wake:
+                    self.process.send_signal(signal.SIGCONT)
             failed, result = self._connection.recv()
         except (EOFError, OSError):
             raise self._cause_of_death() from None
@@ -95,10 +157,28 @@ class Worker:
                 os.killpg(self.process.pid, signal.SIGKILL)
             self.process.wait()
 
+    def pause(self) -> None:
+        """Stop the process until the next call."""
+        self.process.send_signal(signal.SIGSTOP)
+
+    def retire(self) -> None:
+        """End the process, and start no other."""
+        self._retired = True
+        self.kill()
+
     def close(self) -> None:
         self.kill()
         self._connection.close()
         self._output.close()
+
+
+def close_all(workers: Sequence[Worker], threads: Executor) -> None:
+    """End the workers, and the threads that may be waiting for them."""
+    for worker in workers:
+        worker.retire()
+    threads.shutdown(cancel_futures=True)
+    for worker in workers:
+        worker.close()
 
 
 class _Blocker:
@@ -130,12 +210,12 @@ def serve() -> None:
     connection = Connection(int(descriptor))
     while True:
         try:
-            function, args = connection.recv()
+            function, *args = connection.recv()
             reply: tuple[bool, Any] = False, function(*args)
         except InputError as error:
             reply = True, InputError(str(error))
         except MemoryError as error:
-            reply = True, InputError(f"this machine has too little free memory: {error}")
+            reply = True, WorkerLost("out_of_memory", f"too little free memory: {error}")
         except Exception as error:
             reply = True, _blamed(error)
         connection.send(reply)

@@ -42,7 +42,7 @@ class Plan:
         asked = "cache" in settings.model_fields_set
         cache = workload.cache if workload.cache and not asked else settings.cache
         self.job = Job(workload.op, workload.key, workload.tolerance, target, cache)
-        self._records, self._timeout_s = records, self.job.timeout_s(settings.timeout)
+        self._records, self._timeout_s = records, self.job.timeout_s(settings)
         self.templates, self.declined = {}, {}
         available = templates(target.kind)
         for glob in (*settings.templates, *workload.templates):

@@ -32,7 +32,7 @@ IDLE_S = 120.0  # after this long without a request, the coordinator is taken to
 
 
 @dataclass(frozen=True)
-class Run:
+class RunOrder:
     """All that a host needs to start an agent. It comes with every request."""
 
     id: str
@@ -75,7 +75,7 @@ def device_name(kind: str) -> str:
 class _Session:
     """One run's agent. A `Worker` dies with the thread that started it, so it has its own."""
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: RunOrder) -> None:
         self.run, self.device = run, device_name(run.kind)
         self.folder = tempfile.TemporaryDirectory(prefix="tunecli-plugins-")
         self.thread = ThreadPoolExecutor(1)
@@ -95,7 +95,7 @@ class _Session:
 _sessions: dict[str, _Session] = {}
 
 
-async def serve(run: Run, request: bytes) -> bytes:
+async def serve(run: RunOrder, request: bytes) -> bytes:
     """The pickled result of a pickled call of one of the agent's functions, or its exception."""
     if run.id not in _sessions:
         _sessions[run.id] = _Session(run)
@@ -113,7 +113,7 @@ async def serve(run: Run, request: bytes) -> bytes:
 
 def end(run_id: str) -> None:
     if session := _sessions.pop(run_id, None):
-        session.agent.kill()
+        session.agent.retire()
         session.thread.shutdown(wait=False, cancel_futures=True)
         session.folder.cleanup()
 
@@ -122,7 +122,7 @@ def end(run_id: str) -> None:
 
 
 @cache
-def _pool(run: Run, folder: str) -> "Measurer":
+def _pool(run: RunOrder, folder: str) -> "Measurer":
     from tunecli.core.settings import Settings
     from tunecli.measure.local import open_pool
     from tunecli.ops.loading import load_plugins
@@ -139,7 +139,7 @@ def _pool(run: Run, folder: str) -> "Measurer":
     return open_pool(settings.model_copy(update={"plugins": files}))
 
 
-def _answer(run: Run, folder: str, device: str, request: bytes) -> bytes:
+def _answer(run: RunOrder, folder: str, device: str, request: bytes) -> bytes:
     """Holds the device's lock meanwhile, so that two runs on one cluster take turns."""
     name = f"tunecli-{os.getuid()}-{hashlib.sha256(device.encode()).hexdigest()[:16]}.lock"
     flags = os.O_CREAT | os.O_RDONLY | os.O_NOFOLLOW

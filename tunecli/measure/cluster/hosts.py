@@ -46,7 +46,7 @@ def _settle(future: Future[Any], value: Any) -> None:
 
 
 class Hosts:
-    def __init__(self, client: Any, run: agent.Run) -> None:
+    def __init__(self, client: Any, run: agent.RunOrder) -> None:
         self.target: Future[Target] = Future()  # of the most common kind among the first hosts
         self.widths: dict[str, int] = {}  # of the workers that take requests, by address
         self._client, self._run, self._loop = client, run, client.loop.asyncio_loop

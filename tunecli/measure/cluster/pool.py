@@ -24,7 +24,7 @@ _GRACE_S = 2.0  # after the deadline, for hosts to return what they finished bef
 
 
 class Cluster(Measurer):
-    def __init__(self, client: Any, run: agent.Run) -> None:
+    def __init__(self, client: Any, run: agent.RunOrder) -> None:
         self._client, self._hosts = client, Hosts(client, run)
         try:
             self.target = next(self._completed([self._hosts.target])).result()
@@ -134,7 +134,7 @@ def _connect(address: str) -> Any:
 
 def open_cluster(settings: Settings) -> Measurer:
     """The usable hosts of the cluster at `settings.cluster`, once they are ready."""
-    run = agent.Run(
+    run = agent.RunOrder(
         id=uuid.uuid4().hex,
         kind=split_target(settings.target)[0],
         settings=settings.model_dump_json(exclude={"cluster", "plugins", "log"}),
