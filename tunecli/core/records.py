@@ -31,6 +31,8 @@ Status = Literal[
 
 # A candidate may use this share of the tolerance. The rest is kept for inputs unlike the tested.
 HEADROOM = 0.7
+# An output may be off by this many tolerances of the size that its own window gives it.
+WINDOW_FACTOR = 200
 # A trial is a gain if it takes under this share of the best time. Less is within the noise.
 GAIN = 0.98
 

@@ -30,6 +30,14 @@ def ravel(index: Sequence[Expr], shape: Sequence[int]) -> Expr:
     return flat
 
 
+def scalar_type(value: Expr) -> str:
+    return str(value.ty.dtype).partition("x")[0]
+
+
+def lane_count(value: Expr) -> int:
+    return value.ty.dtype.lanes
+
+
 @dataclass(frozen=True)
 class Memory:
     """A flat array of one type, starting `offset` elements into a TVM buffer."""
@@ -86,6 +94,25 @@ class Emitter:
 
         return (tirx.FloatImm if "float" in dtype else tirx.IntImm)(dtype, value)
 
+    def splat(self, value: Expr, width: int, dtype: str | None = None) -> Expr:
+        """A scalar expression, or a number of `dtype`, in every lane."""
+        scalar = self.const(value, dtype) if dtype else value
+        return self.tirx.Broadcast(scalar, width) if width > 1 else scalar
+
+    def like(self, number: float, vector: Expr, dtype: str | None = None) -> Expr:
+        """The number in as many lanes as `vector` has, and by default of its type."""
+        return self.splat(number, lane_count(vector), dtype or scalar_type(vector))
+
+    def cast(self, value: Expr, dtype: str) -> Expr:
+        width = lane_count(value)
+        typed = f"{dtype}x{width}" if width > 1 else dtype
+        return value if scalar_type(value) == dtype else self.tirx.Cast(typed, value)
+
+    def bits_as(self, value: Expr, dtype: str) -> Expr:
+        width = lane_count(value) * value.ty.dtype.bits // (8 * ITEM_BYTES[dtype])
+        typed = f"{dtype}x{width}" if width > 1 else dtype
+        return self.tirx.call_intrin(typed, "tirx.reinterpret", value)
+
     def let(self, value: Expr, name: str = "v") -> Expr:
         """Name a value, so that it is computed here, once.
 
@@ -111,6 +138,28 @@ class Emitter:
 
     def max(self, a: Expr, b: Expr) -> Expr:
         return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.tirx.max(a, b)
+
+    def larger(self, a: Expr, b: Expr) -> Expr:
+        """Of floats: `b` if either is NaN. That is one instruction on x86."""
+        a, b = self.let(a), self.let(b)
+        return self.select(a > b, a, b)
+
+    def smaller(self, a: Expr, b: Expr) -> Expr:
+        a, b = self.let(a), self.let(b)
+        return self.select(a < b, a, b)
+
+    def abs(self, value: Expr) -> Expr:
+        return self.tirx.abs(value)
+
+    def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
+        return a * b + c
+
+    def within(self, at: Expr, extent: int) -> Expr:
+        """0 ≤ at < extent, as one comparison."""
+        if isinstance(at, int):
+            return 0 <= at < extent
+        unsigned = f"u{self.index_dtype}"
+        return at.astype(unsigned) < self.const(extent, unsigned)
 
     def all(self, *conditions: Expr) -> Expr:
         if any(condition is False for condition in conditions):

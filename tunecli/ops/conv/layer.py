@@ -87,6 +87,10 @@ class Layer:
     slope: float = 0.0
     constant_weights: bool = True  # false: they are packed in every call
 
+    def region(self, role: str) -> str:
+        """The name of a region of memory that is this layer's own."""
+        return f"{self.w.name}_{role}"
+
     @cached_property
     def taps(self) -> int:
         return math.prod(window.kernel for window in self.windows)

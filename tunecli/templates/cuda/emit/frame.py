@@ -250,11 +250,6 @@ class Launch(Emitter):
     def add_product(self, sums: Memory, at: Expr, a: Expr, b: Expr) -> None:
         self.write(sums, at, self.fma(a, b, self.read(sums, at)))
 
-    def within(self, at: Expr, extent: int) -> Expr:
-        if isinstance(at, int):
-            return 0 <= at < extent
-        return at.astype("uint32") < self.const(extent, "uint32")
-
     def offset(self, flat: Expr, extents: Sequence[int], strides: Sequence[int]) -> Expr:
         """Of point `flat` of a loop nest. Axes that follow on in memory need no division."""
         merged: list[tuple[int, int]] = []

@@ -8,9 +8,9 @@ import numpy as np
 
 from tunecli.ops.conv.activations import activate_scalar
 from tunecli.ops.conv.layer import Layer
-from tunecli.templates.tir import Expr, round_up
+from tunecli.templates.tir import Expr, lane_count, round_up, scalar_type
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.vector import Lanes, VectorEmitter, lane_count, scalar_type
+from tunecli.templates.x86.emit.vector import Lanes, VectorEmitter
 
 
 def reserve_bias(frame: Frame, layer: Layer) -> None:
@@ -43,13 +43,12 @@ class Epilogue:
     def offset(self, n: Expr, group: Expr, channel: Expr, at: Sequence[Expr]) -> Expr:
         return self.layer.y.at(n, group, channel, at)
 
-    def store(self, biased: Expr, offset: Expr, lanes: Lanes, taint: Expr = None) -> None:
-        """`taint` is 0 or NaN in each lane, and is added after the activation."""
+    def store(self, biased: Expr, offset: Expr, lanes: Lanes) -> None:
         f = self.f
         if self._residual:
             biased = biased + f.load(self._residual, offset, lanes)
         value = activate(f, self.layer.activation, self.layer.slope, biased)
-        f.store(self.y, offset, value if taint is None else value + taint, lanes)
+        f.store(self.y, offset, value, lanes)
 
 
 def activate(f: VectorEmitter, name: str, slope: float, x: Expr) -> Expr:

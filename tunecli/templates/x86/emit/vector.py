@@ -1,15 +1,18 @@
 """Vectors, masks and arithmetic on x86, on top of the shared vocabulary."""
 
+import hashlib
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from tunecli.core.machine import Cpu
 from tunecli.core.tensors import ITEM_BYTES, is_integer
 from tunecli.ops.conv.layer import sum_dtype
-from tunecli.templates.tir import Emitter, Expr, Memory, ceil_div
+from tunecli.templates.tir import Emitter, Expr, Memory, ceil_div, lane_count, scalar_type
 
 # TVM cannot spell LLVM's type `bfloat`, which this one instruction takes.
 _BFLOAT16_DOT = """
@@ -30,19 +33,33 @@ define {0} @fma_in_place({0} %a, {0} %b, {0} %total) {{
   ret {0} %sum
 }}
 """
+_ANY_LANE = """
+define i32 @any_of_{0}(<{0} x i32> %values) {{
+  %set = icmp ne <{0} x i32> %values, zeroinitializer
+  %bits = bitcast <{0} x i1> %set to i{0}
+  %any = zext i{0} %bits to i32
+  ret i32 %any
+}}
+"""
+_TABLE = """
+@{0}.data = private constant [{1} x i8] c"{2}", align 64
+define {4} @{0}(i64 %at) {{
+  %place = getelementptr {3}, ptr @{0}.data, i64 %at
+  %value = load {4}, ptr %place, align 4
+  ret {4} %value
+}}
+"""
+_ADDRESS = """
+define i64 @address_as_number(ptr %pointer) {
+  %number = ptrtoint ptr %pointer to i64
+  ret i64 %number
+}
+"""
 
 
 def lanes_of(cpu: Cpu, dtype: str) -> int:
     """How many sums of products of `dtype` fill a register."""
     return cpu.vector_bytes // ITEM_BYTES[sum_dtype(dtype)]
-
-
-def scalar_type(value: Expr) -> str:
-    return str(value.ty.dtype).partition("x")[0]
-
-
-def lane_count(value: Expr) -> int:
-    return value.ty.dtype.lanes
 
 
 @dataclass(frozen=True)
@@ -77,14 +94,6 @@ class VectorEmitter(Emitter):
 
     # Values
 
-    def splat(self, value: Expr, width: int, dtype: str | None = None) -> Expr:
-        """A scalar expression, or a number of `dtype`, in every lane."""
-        scalar = self.const(value, dtype) if dtype else value
-        return self.tirx.Broadcast(scalar, width) if width > 1 else scalar
-
-    def like(self, number: float, vector: Expr) -> Expr:
-        return self.splat(number, lane_count(vector), scalar_type(vector))
-
     def intrinsic(self, name: str, *args: Expr, returns: str | None = None) -> Expr:
         """A pure LLVM intrinsic, by default of its first argument's type."""
         return self._call("tirx.call_llvm_pure_intrin", returns or args[0].ty, name, args)
@@ -95,6 +104,33 @@ class VectorEmitter(Emitter):
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return a * b + c if is_integer(scalar_type(c)) else self.intrinsic("llvm.fmuladd", a, b, c)
 
+    def abs(self, value: Expr) -> Expr:
+        return self.intrinsic("llvm.fabs", value)
+
+    def any_lane(self, values: Expr) -> Expr:
+        """Whether any lane of an int32 vector is not zero."""
+        width = lane_count(values)
+        self.imported.add(_ANY_LANE.format(width))
+        return self.tirx.call_pure_extern("int32", f"any_of_{width}", values) > 0
+
+    def table(self, values: np.ndarray, dtype: str, width: int = 1) -> Callable[[Expr], Expr]:
+        """Constants in the kernel's code, int64 or float32. Gives their loader, by flat index."""
+        data = np.ascontiguousarray(values, dtype).tobytes()
+        name = f"table_{hashlib.sha256(data).hexdigest()[:16]}_{dtype}_{width}"
+        item = {"int64": "i64", "float32": "float"}[dtype]
+        loaded, returns = (
+            (f"<{width} x {item}>", f"{dtype}x{width}") if width > 1 else (item, dtype)
+        )
+        escaped = "".join(f"\\{byte:02x}" for byte in data)
+        self.imported.add(_TABLE.format(name, len(data), escaped, item, loaded))
+        return lambda at: self.tirx.call_pure_extern(returns, name, self.index(at))
+
+    def address(self, memory: Memory) -> Expr:
+        """As int64."""
+        self.imported.add(_ADDRESS)
+        pointer = self.tirx.address_of(self.read(memory))
+        return self.tirx.call_pure_extern("int64", "address_as_number", pointer)
+
     def fma_in_place(self, a: Expr, b: Expr, total: Expr) -> Expr:
         """Of whole float32 vectors, with the result in the register of `total`."""
         self.imported.add(_FMA_IN_PLACE.format(f"<{lane_count(total)} x float>"))
@@ -104,16 +140,6 @@ class VectorEmitter(Emitter):
         """`total` plus the products of the two bfloat16 in each 32-bit lane."""
         self.imported.add(_BFLOAT16_DOT)
         return self.tirx.call_pure_extern(total.ty, "bfloat16_dot", total, x, w)
-
-    def cast(self, value: Expr, dtype: str) -> Expr:
-        width = lane_count(value)
-        typed = f"{dtype}x{width}" if width > 1 else dtype
-        return value if scalar_type(value) == dtype else self.tirx.Cast(typed, value)
-
-    def bits_as(self, value: Expr, dtype: str) -> Expr:
-        width = lane_count(value) * value.ty.dtype.bits // (8 * ITEM_BYTES[dtype])
-        typed = f"{dtype}x{width}" if width > 1 else dtype
-        return self.tirx.call_intrin(typed, "tirx.reinterpret", value)
 
     def shuffle(self, vectors: Sequence[Expr], indices: Sequence[int]) -> Expr:
         """Lanes picked from the vectors laid end to end."""

@@ -17,9 +17,9 @@ from tunecli.ops.sampling.crop import CropAndResize
 from tunecli.ops.sampling.grid_sample import GridSample
 from tunecli.ops.sampling.interpolation import corners
 from tunecli.ops.sampling.points import Operand, Sample
-from tunecli.templates.tir import Expr, ceil_div, ravel, round_up
+from tunecli.templates.tir import Expr, ceil_div, lane_count, ravel, round_up
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.vector import Lanes, lane_count
+from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.sampling.pixels import Block, PixelKernel
 from tunecli.templates.x86.streaming.streams import Streaming, VectorMaths, counting
 

@@ -14,10 +14,10 @@ from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.ops.sampling.interpolation import Tap, corners
 from tunecli.ops.sampling.resize import Resampling
-from tunecli.templates.tir import Expr, Memory, Variable, ceil_div, ravel, round_up
+from tunecli.templates.tir import Expr, Memory, Variable, ceil_div, ravel, round_up, scalar_type
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.multiply import unrolled
-from tunecli.templates.x86.emit.vector import Lanes, scalar_type
+from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.streams import (
     Kernel,
     Streaming,

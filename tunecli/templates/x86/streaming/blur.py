@@ -14,9 +14,9 @@ from itertools import accumulate, pairwise
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.ops.tensor.pooling import BoxBlur
-from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
+from tunecli.templates.tir import Expr, Memory, ceil_div, lane_count, round_up
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.vector import Lanes, lane_count
+from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.streams import (
     Streaming,
     add_prefetch,

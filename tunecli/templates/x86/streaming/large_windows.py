@@ -7,9 +7,8 @@ from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import is_integer
 from tunecli.ops.tensor.pooling import MaxPool, MaxPoolBackward
-from tunecli.templates.tir import Expr, ceil_div, ravel
+from tunecli.templates.tir import Expr, ceil_div, lane_count, ravel
 from tunecli.templates.x86.emit.frame import Function
-from tunecli.templates.x86.emit.vector import lane_count
 from tunecli.templates.x86.streaming.streams import Streaming, VectorMaths, counting, sweep
 from tunecli.templates.x86.streaming.windows import Windowed
 

@@ -14,11 +14,11 @@ from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.base import Op
 from tunecli.ops.maths import Maths, economised
 from tunecli.templates.base import Program, Template
-from tunecli.templates.tir import Expr, Memory
+from tunecli.templates.tir import Expr, Memory, lane_count, scalar_type
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import LINE_BYTES, Frame, Function
 from tunecli.templates.x86.emit.multiply import unrolled
-from tunecli.templates.x86.emit.vector import Lanes, VectorEmitter, lane_count, scalar_type
+from tunecli.templates.x86.emit.vector import Lanes, VectorEmitter
 
 _EXP2 = Polynomial([math.log(2) ** k / math.factorial(k) for k in range(12)])
 _SCALE = "llvm.x86.avx512.mask.scalef.ps.512"
@@ -184,19 +184,11 @@ def sweep(
         whole, start = Lanes(width, width), 0
         if aligned and not (isinstance(count, int) and count < 4 * width):
             yield 0, whole
-            element = _address(f, aligned) >> (ITEM_BYTES[aligned.dtype].bit_length() - 1)
+            element = f.address(aligned) >> (ITEM_BYTES[aligned.dtype].bit_length() - 1)
             start = f.let(width - (element & (width - grain)))
         for turn in unrolled(f, f.let(f.div(count - start - 1, width)), unroll):
             yield start + turn * width, whole
         yield count - width, whole
-
-
-def _address(f: VectorEmitter, memory: Memory) -> Expr:
-    """As int64. One of TVM's passes fails on a plain cast, so the pointer goes through a slot."""
-    slot, first_field = f.array("int64", 1), 1  # TVM's number for a DLTensor's `data`
-    pointers = [f.tirx.address_of(f.read(place)) for place in (slot, memory)]
-    f.call(f.tirx.tvm_struct_set(pointers[0], 0, first_field, pointers[1]))
-    return f.read(slot)
 
 
 @contextlib.contextmanager

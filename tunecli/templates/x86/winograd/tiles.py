@@ -10,19 +10,21 @@ channels, each thread transforming the whole input; or each of the three stages 
 """
 
 from collections.abc import Iterator
+from contextlib import nullcontext
+from functools import cached_property
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Space
 from tunecli.ops.conv.layer import Layer, View
-from tunecli.templates.tir import Expr, Memory, Variable, ravel
+from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.conv.algorithm import LayerTemplate
 from tunecli.templates.x86.emit.epilogue import Epilogue
 from tunecli.templates.x86.emit.frame import Area, Frame, Function
 from tunecli.templates.x86.winograd import space as winograd_space
+from tunecli.templates.x86.winograd.guarded import Guard
 from tunecli.templates.x86.winograd.placement import Index, Placement
 from tunecli.templates.x86.winograd.plan import WinogradPlan
 from tunecli.templates.x86.winograd.product import Product
-from tunecli.templates.x86.winograd.repair import Repair
 from tunecli.templates.x86.winograd.transforms import passes, transform
 
 
@@ -45,7 +47,14 @@ class Winograd(WinogradPlan):
         area: Area = "shared" if self.parallel == "stages" else "private"
         frame.reserve(self.region("work"), "float32", self.block_bytes // 4, area)
         frame.reserve(self.region("tile"), "float32", 2 * self.room * self.lanes, "private")
-        Repair(self.layer).reserve(frame)
+        if self.guard:
+            self.guard.reserve(frame)
+
+    @cached_property
+    def guard(self) -> Guard | None:
+        """None if every sum has just the inputs of its own window."""
+        padded = any(w.transposed and w.kernel % w.stride for w in self.layer.windows)
+        return Guard(self.layer, self.cpu, self.axes) if self.points > 1 or padded else None
 
     def _point(self, index: Index) -> Expr:
         return ravel(index, [axis.points for axis in self.axes])
@@ -86,34 +95,36 @@ class Winograd(WinogradPlan):
                     store,
                     taps.line_exists,
                 )
-        Repair(layer).pack(f)
+
+    def finish_packing(self, f: Function) -> None:
+        if self.guard:
+            self.guard.pack(f)
 
     def run(self, f: Function) -> None:
-        layer, repair = self.layer, Repair(self.layer)
+        with self.guard.around(f) if self.guard else nullcontext():
+            self._run_fast(f)
+
+    def _run_fast(self, f: Function) -> None:
+        layer = self.layer
         all_panels, all_columns = layer.groups * self.panels, layer.groups * self.columns
         in_vectors = layer.groups * self.terms * self.in_vectors
         if self.parallel == "stages":
-            with f.loop(f.threads) as thread:
-                repair.clear(f, thread)
             for first, row_tiles in self._blocks(f, 0, self.row_tiles):
                 with f.parallel(), f.loop(*f.share(row_tiles * self.rows * in_vectors)) as item:
                     slot = f.let(f.div(item, in_vectors))
                     self._transform_input(f, first, slot, f.mod(item, in_vectors))
                 with f.parallel():
                     self._multiply_share(f, row_tiles)
-                with f.parallel(), repair.watching(f) as taints:
+                with f.parallel():
                     count = f.min(row_tiles * self.rows, self.tiles - first)
                     with f.loop(*f.share(count * all_columns)) as item:
                         slot = f.let(f.div(item, all_columns))
-                        self._transform_output(f, first, slot, f.mod(item, all_columns), taints)
+                        self._transform_output(f, first, slot, f.mod(item, all_columns))
         else:
             with f.parallel():
-                repair.clear(f, f.thread)
-                with repair.watching(f) as taints:
-                    self._run_fused(f, in_vectors, all_panels, taints)
-        repair.run(f)
+                self._run_fused(f, in_vectors, all_panels)
 
-    def _run_fused(self, f: Function, in_vectors: int, all_panels: int, taints: Variable) -> None:
+    def _run_fused(self, f: Function, in_vectors: int, all_panels: int) -> None:
         by_tiles = self.parallel == "tiles"
         own_rows = f.share(self.row_tiles) if by_tiles else (0, self.row_tiles)
         panels = (0, all_panels) if by_tiles else f.share(all_panels)
@@ -127,7 +138,7 @@ class Winograd(WinogradPlan):
             self._multiply(f, row_tiles, *panels)
             with f.loop(f.min(row_tiles * self.rows, self.tiles - first), name="slot") as slot:
                 with f.loop(*columns) as column:
-                    self._transform_output(f, first, slot, column, taints)
+                    self._transform_output(f, first, slot, column)
 
     def _blocks(self, f: Function, start: Expr, stop: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Cut a range of row tiles into even blocks. Gives each one's first tile and row tiles."""
@@ -194,9 +205,7 @@ class Winograd(WinogradPlan):
             own = f.max(first - point * panels, 0), f.min(last - point * panels, panels)
             product.run(point, f.let(own[0]), f.let(own[1]), 0)
 
-    def _transform_output(
-        self, f: Function, first: Expr, slot: Expr, column: Expr, taints: Variable
-    ) -> None:
+    def _transform_output(self, f: Function, first: Expr, slot: Expr, column: Expr) -> None:
         layer, lanes, along = self.layer, self.lanes, passes(self.axes, "a")[-1]
         epilogue = Epilogue(f, layer)
         n, *tile = f.unravel(f.let(first + slot), self.tile_grid)
@@ -213,11 +222,8 @@ class Winograd(WinogradPlan):
 
         def store(index: Index, total: Expr) -> None:
             with f.when(outputs.element_exists(index, along)):
-                total = f.let(total)
-                taint = f.let(total - total)
-                taints.value += taint
                 at = f.let(start + offset(index))
-                epilogue.store(total + bias if layer.bias else total, at, used, taint)
+                epilogue.store(total + bias if layer.bias else total, at, used)
                 if self.fetches("images"):
                     f.prefetch(epilogue.y, at + ahead, level=2)
 

@@ -7,8 +7,8 @@ from functools import cache
 import numpy as np
 
 from tunecli.templates.bilinear import Axis, apply_matrix, matrix_operations
-from tunecli.templates.tir import Expr, Memory, ravel
-from tunecli.templates.x86.emit.vector import VectorEmitter, lane_count, lanes_of
+from tunecli.templates.tir import Expr, Memory, lane_count, ravel
+from tunecli.templates.x86.emit.vector import VectorEmitter, lanes_of
 from tunecli.templates.x86.winograd.placement import Index
 
 

@@ -1,0 +1,168 @@
+"""The guard around a fast kernel on x86. `templates/guard.py` explains the rule.
+
+Judging applies each axis's two matrices in turn, to the survey's lower and upper map:
+
+    for each output along the depth:       sum the planes that its tile reads into one plane
+      for each output along the height:    sum that plane's lines into one line
+        for each tile along the width:     sum that line's places into a vector of outputs
+"""
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from tunecli.core.machine import Cpu
+from tunecli.ops.conv.layer import Layer
+from tunecli.templates import guard
+from tunecli.templates.bilinear import Axis
+from tunecli.templates.tir import Expr, Memory, ceil_div, ravel, round_up
+from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.taps import taps_per_output
+from tunecli.templates.x86.emit.vector import lanes_of
+from tunecli.templates.x86.winograd.repair import Repair
+from tunecli.templates.x86.winograd.survey import Survey
+
+_MOST_UNROLLED = 16  # inputs of a tile along one axis
+
+
+class Guard:
+    def __init__(self, layer: Layer, cpu: Cpu, axes: Sequence[Axis]) -> None:
+        self.layer, self.axes, self.lanes = layer, axes, lanes_of(cpu, "float32")
+        *outer, width = layer.windows
+        self.reaches = [guard.reach(*pair) for pair in zip(outer, axes, strict=False)]
+        self.reaches.append(guard.reach(width, *axes[len(outer) :]))
+        self.survey, self.repair = Survey(layer, self.lanes, self.reaches[-1]), Repair(layer, cpu)
+        self.grid = [layer.batch, layer.groups, *layer.out_size]  # of the verdicts
+
+    def _inner_size(self, d: int) -> int:
+        """Of the maps, between two places along the outer axis `d`."""
+        return math.prod(self.layer.in_size[d + 1 : -1]) * self.survey.pitch
+
+    def reserve(self, frame: Frame) -> None:
+        region = self.layer.region
+        self.survey.reserve(frame)
+        self.repair.reserve(frame)
+        frame.reserve(region("verdicts"), "uint8", math.prod(self.grid), "shared")
+        frame.reserve(region("counts"), "int64", 3, "private")  # of each verdict
+        frame.reserve(region("tile_verdicts"), "int32", self.lanes, "private")
+        for d in range(len(self.reaches) - 1):
+            frame.reserve(region(f"summed{d}"), "float32", 2 * self._inner_size(d), "private")
+
+    def pack(self, f: Function) -> None:
+        self.repair.pack(f)
+        self.survey.pack(f, self.repair)
+
+    @contextlib.contextmanager
+    def around(self, f: Function) -> Iterator[None]:
+        """The body is the fast kernel."""
+        region, outputs = self.layer.region, math.prod(self.grid)
+        with f.loop(f.threads) as thread:
+            for verdict in guard.EMPTY, guard.DOUBTED:
+                f.write(f.memory(region("counts"), thread=thread), verdict, 0)
+        with f.parallel():
+            self.survey.run(f)
+            width = f.cpu.vector_bytes
+            with f.each([ceil_div(outputs, width)]) as (vector,):
+                trusted = f.splat(guard.TRUSTED, width, "uint8")
+                f.store_raw(f.memory(region("verdicts")), vector * width, trusted)
+        with f.parallel():
+            self._judge(f)
+        empty, doubted = f.variable(0), f.variable(0)
+        with f.loop(f.threads) as thread:
+            empty.value += f.read(f.memory(region("counts"), thread=thread), guard.EMPTY)
+            doubted.value += f.read(f.memory(region("counts"), thread=thread), guard.DOUBTED)
+        taps = math.prod(map(taps_per_output, self.layer.windows))
+        # The plain sum for the trusted outputs may cost less than the fast kernel for all.
+        trusted = outputs - empty.value - doubted.value
+        enough = int(outputs * guard.fast_share(self.axes, taps))
+        fast = f.let(f.tirx.Or(trusted > enough, doubted.value < 1))
+        with f.when(fast):
+            yield
+        with f.when(empty.value + doubted.value > 0):
+            self.repair.run(f, everything=f.tirx.Not(fast))
+
+    def _judge(self, f: Function) -> None:
+        layer = self.layer
+        extents = [layer.batch, layer.groups, *self._extents(0)]
+        with f.each(extents) as (n, group, *index):
+            start = f.let((n * layer.groups + group) * self.survey.map_size)
+            maps = [self.survey.memory(f, role) + start for role in ("lower", "upper")]
+            self._judge_axis(f, maps, [n, group], index)
+
+    def _extents(self, d: int) -> list[int]:
+        """The tiles along an axis, and in each the outputs, or along the width their vectors."""
+        reach, together = self.reaches[d], self.lanes if d == len(self.reaches) - 1 else 1
+        return [reach.axis.tiles, ceil_div(len(reach.outputs), together)]
+
+    def _judge_axis(self, f: Function, maps: list[Memory], place: list[Expr], index: list) -> None:
+        """`place` is the output's along the axes before, and `index` is within `_extents`."""
+        d = len(place) - 2
+        if d == len(self.reaches) - 1:
+            self._judge_width(f, maps, place, *index)
+            return
+        reach, (tile, output) = self.reaches[d], index
+        out = f.let(reach.output_shift(tile) + f.table(np.array(reach.outputs), "int64")(output))
+        with f.when(f.all(out >= 0, out < self.layer.out_size[d])):
+            summed = self._sum_outer(f, maps, d, tile, output)
+            with f.loops(self._extents(d + 1)) as inner:
+                self._judge_axis(f, summed, [*place, out], inner)
+
+    def _sum_outer(
+        self, f: Function, maps: list[Memory], d: int, tile: Expr, output: Expr
+    ) -> list[Memory]:
+        reach, size, lanes = self.reaches[d], self._inner_size(d), self.lanes
+        summed = [f.memory(self.layer.region(f"summed{d}")) + n * size for n in (0, 1)]
+        with f.loop(2 * size // lanes) as vector:
+            f.store(summed[0], vector * lanes, f.splat(0, lanes, "float32"))
+        shift = f.let(reach.input_shift(tile))
+        with f.loop(len(reach.inputs)) as i:
+            at = f.let(shift + f.table(np.array(reach.inputs), "int64")(i))
+            cell = f.let(output * len(reach.inputs) + i)
+            factors = [
+                f.let(f.splat(f.table(matrix, "float32")(cell), lanes))
+                for matrix in (reach.window, reach.leak)
+            ]
+            with f.when(f.all(at >= 0, at < self.layer.in_size[d])), f.loop(size // lanes) as v:
+                for source, factor, total in zip(maps, factors, summed, strict=True):
+                    value = f.load(source, at * size + v * lanes, lanes)
+                    f.store(total, v * lanes, f.fma(value, factor, f.load(total, v * lanes, lanes)))
+        return summed
+
+    def _judge_width(
+        self, f: Function, lines: list[Memory], place: list[Expr], tile: Expr, vector: Expr
+    ) -> None:
+        reach, lanes, region = self.reaches[-1], self.lanes, self.layer.region
+        outputs, inputs = len(reach.outputs), len(reach.inputs)
+        pitch = round_up(outputs, lanes)
+        columns = [
+            f.table(np.pad(matrix.T, [(0, 0), (0, pitch - outputs)]), "float32", lanes)
+            for matrix in (reach.window, reach.leak)
+        ]
+        shift = f.let(self.survey.margin + reach.input_shift(tile))
+        own, leak = (f.variable(f.splat(0, lanes, "float32")) for _ in range(2))
+
+        def add_input(i: Expr, at: Expr) -> None:
+            for total, line, column in zip((own, leak), lines, columns, strict=True):
+                energy = f.splat(f.read(line, shift + at), lanes)
+                total.value = f.fma(energy, column(i * pitch + vector * lanes), total.value)
+
+        if inputs <= _MOST_UNROLLED:
+            for i, at in enumerate(reach.inputs):
+                add_input(i, at)
+        else:
+            with f.loop(inputs) as i:
+                add_input(i, f.let(f.table(np.array(reach.inputs), "int64")(i)))
+        verdicts = f.let(guard.verdict(f, own.value, leak.value, guard.most_leak(self.axes)))
+        with f.when(f.any_lane(verdicts)):
+            kept, counts = f.memory(region("tile_verdicts")), f.memory(region("counts"))
+            f.store(kept, 0, verdicts)
+            places = f.table(np.array(reach.outputs), "int64")
+            with f.loop(f.min(outputs - vector * lanes, lanes)) as lane:
+                out = f.let(reach.output_shift(tile) + places(vector * lanes + lane))
+                with f.when(f.all(out >= 0, out < self.layer.out_size[-1])):
+                    found = f.let(f.cast(f.read(kept, lane), "int64"))
+                    f.write(counts, found, f.read(counts, found) + 1)
+                    at = ravel([*place, out], self.grid)
+                    f.write(f.memory(region("verdicts")), at, f.cast(found, "uint8"))

@@ -1,0 +1,183 @@
+"""The guard's first half on x86: weighing the channels, and the energies of the input's pixels."""
+
+import math
+from collections.abc import Callable, Sequence
+from operator import add
+
+from tunecli.ops.conv.layer import Layer
+from tunecli.templates import guard
+from tunecli.templates.guard import ChannelWeights, PixelSums, Reach
+from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
+from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.vector import Lanes
+from tunecli.templates.x86.winograd.repair import Repair
+from tunecli.templates.x86.winograd.scales import Balance
+
+_MOST_INTERLEAVED = 4  # channels that are cheaper to pull apart than to add across lanes
+
+
+class Survey:
+    """Its maps, `lower` and `upper`, are [image, group, line, place along the width].
+
+    Each line has zeros at both ends, as far as any tile reaches.
+    """
+
+    def __init__(self, layer: Layer, lanes: int, width: Reach) -> None:
+        self.layer, self.lanes = layer, lanes
+        self.margin = round_up(max(0, -width.inputs[0]), lanes)
+        self.pitch = self.margin + round_up(max(width.last_input + 1, layer.in_size[-1]), lanes)
+        self.map_size = math.prod(layer.in_size[:-1]) * self.pitch  # of one image and group
+        self._padded_channels = round_up(layer.in_channels, lanes)
+        self._columns = ceil_div(layer.out_channels, lanes)
+
+    def memory(self, f: Function, role: str) -> Memory:
+        return f.memory(self.layer.region(role))
+
+    def reserve(self, frame: Frame) -> None:
+        layer, lanes, region = self.layer, self.lanes, self.layer.region
+        channels = layer.groups * layer.in_channels
+        frame.reserve(region("energies"), "float64", channels * self._columns * lanes, "shared")
+        frame.reserve(region("kinds"), "int32", channels, "shared")
+        factors = Balance.size(layer.in_channels, self._columns, lanes)
+        frame.reserve(region("factors"), "float64", factors, "private")
+        size = layer.groups * len(ChannelWeights._fields) * self._padded_channels
+        frame.reserve(region("channel_weights"), "float32", size, "packed")
+        frame.reserve(region("pixel_sums"), "float32", 3 * lanes * lanes, "private")
+        for role in "lower", "upper":
+            size = layer.batch * layer.groups * self.map_size
+            frame.reserve(region(role), "float32", size, "shared")
+
+    def pack(self, f: Function, repair: Repair) -> None:
+        """From the weights that `repair` has packed."""
+        layer = self.layer
+        with f.parallel(), f.each([layer.groups, layer.in_channels]) as (group, c):
+            self._sum_taps(f, repair, group, c)
+        with f.parallel(), f.each([layer.groups]) as (group,):
+            self._weigh_channels(f, group)
+
+    def _energies(self, f: Function, group: Expr, c: Expr, column: Expr) -> Memory:
+        at = ((group * self.layer.in_channels + c) * self._columns + column) * self.lanes
+        return self.memory(f, "energies") + at
+
+    def _sum_taps(self, f: Function, repair: Repair, group: Expr, c: Expr) -> None:
+        """One input channel's energies. Its kind is 1 if it is learned, and 2 or 3 if extreme."""
+        no, learned, extreme = (f.splat(n, self.lanes, "int32") for n in (0, 1, 2))
+        kind = f.variable(no)
+        with f.loop(self._columns) as column:
+            total = f.variable(f.splat(0, self.lanes, "float64"))
+            with f.loop(self.layer.taps) as tap:
+                w = f.let(f.load(repair.weights(f, group, column, tap, c), 0, self.lanes))
+                kind.value |= f.select(guard.is_hand_made(f, w), no, learned)
+                kind.value |= f.select(guard.is_moderate(f, w), no, extreme)
+                wide = f.let(f.cast(w, "float64"))
+                total.value = f.fma(wide, wide, total.value)
+            f.store(self._energies(f, group, c, column), 0, total.value)
+        at = group * self.layer.in_channels + c
+        f.write(self.memory(f, "kinds"), at, f.shuffle([f.across(kind.value, f.max)], [0]))
+
+    def _channel_weights(self, f: Function, group: Expr) -> list[Memory]:
+        """The rows of `least`, `typical` and `most`."""
+        rows = range(len(ChannelWeights._fields))
+        first = self.memory(f, "channel_weights") + f.let(group * len(rows) * self._padded_channels)
+        return [first + row * self._padded_channels for row in rows]
+
+    def _weigh_channels(self, f: Function, group: Expr) -> None:
+        channels, lanes = self.layer.in_channels, self.lanes
+
+        def energy(c: Expr, column: Expr) -> Expr:
+            return f.load(self._energies(f, group, c, column), 0, lanes)
+
+        balance = Balance(f, energy, channels, self._columns, lanes, self.memory(f, "factors"))
+        balance.find(rounds=2)
+        kind = f.variable(f.const(0, "int32"))
+        with f.loop(channels) as c:
+            kind.value = f.max(kind.value, f.read(self.memory(f, "kinds"), group * channels + c))
+        rows, zero = self._channel_weights(f, group), f.splat(0, lanes, "float64")
+        for row in rows:
+            f.store(row, self._padded_channels - lanes, zero)
+        with f.loop(channels) as c:
+            least, most = f.variable(f.like(math.inf, zero)), f.variable(zero)
+            with f.loop(self._columns) as column:
+                factor = f.let(balance.of_column(column))
+                own = f.let(energy(c, column) * factor)
+                least.value = f.smaller(f.select(factor > zero, own, least.value), least.value)
+                most.value = f.larger(own, most.value)
+            factor = f.let(balance.of_step(c))
+            typical = f.let(f.select(factor > zero, f.like(1, zero) / factor, zero))
+            least.value = f.smaller(f.across(least.value, f.smaller), typical)
+            least.value = f.select(kind.value == 1, least.value, zero)
+            # An extreme weight makes every energy NaN, so that not even an empty window is spared.
+            typical = f.select(kind.value < 2, typical, f.like(math.nan, zero))
+            found = least.value, typical, f.across(most.value, f.larger)
+            for row, value in zip(rows, found, strict=True):
+                f.store(row, c, f.intrinsic("llvm.sqrt", f.shuffle([value], [0])))
+
+    def run(self, f: Function) -> None:
+        """This thread's share of the maps."""
+        layer, lanes = self.layer, self.lanes
+        interleaved = layer.x.spatial[-1] == layer.in_channels <= _MOST_INTERLEAVED
+        sum_pixels = self._across_pixels if interleaved else self._across_channels
+        extents = [layer.batch, layer.groups, *layer.in_size[:-1], self.pitch // lanes]
+        vectors = math.prod(extents)
+        with f.loop(*f.share(vectors)) as number:
+            n, group, *line, vector = f.unravel(number, extents)
+            first = f.let(vector * lanes - self.margin)
+            count = f.let(f.select(first < 0, 0, f.min(layer.in_size[-1] - first, lanes)))
+            energies = [f.variable(f.splat(0, lanes, "float32")) for _ in range(2)]
+            with f.when(count > 0):
+                x = f.memory(layer.x.name) + f.let(layer.x.at(n, group, 0, [*line, first]))
+                sums = sum_pixels(f, x, count, self._channel_weights(f, group))
+                found = guard.pixel_energies(f, *map(f.let, sums))
+                energies[0].value, energies[1].value = found
+            for role, energy in zip(("lower", "upper"), energies, strict=True):
+                f.store(self.memory(f, role), number * lanes, energy.value)
+
+    def _across_pixels(self, f: Function, x: Memory, count: Expr, rows: list[Memory]) -> list[Expr]:
+        """The floor, energy and peak of `count` pixels, with one channel in a vector."""
+        channels, lanes = self.layer.in_channels, self.lanes
+        starts = range(0, channels * lanes, lanes)
+        loaded = [f.let(f.load(x, at, Lanes(lanes, count * channels - at))) for at in starts]
+        sums = PixelSums(*[f.splat(0, lanes, "float32")] * 4)
+        for c in range(channels):
+            weights = ChannelWeights(*(f.splat(f.read(row, c), lanes) for row in rows))
+            channel = f.shuffle(loaded, range(c, channels * lanes, channels))
+            sums = PixelSums(*map(f.let, guard.add_channel(f, sums, channel, weights)))
+        return [sums.floor, sums.energy, guard.marked_peak(f, sums)]
+
+    def _across_channels(
+        self, f: Function, x: Memory, count: Expr, rows: list[Memory]
+    ) -> list[Expr]:
+        """The same, with one pixel in a vector. The lanes of all are added up together."""
+        layer, lanes, kept = self.layer, self.lanes, self.memory(f, "pixel_sums")
+        with f.loop(lanes) as pixel:
+            totals = [f.variable(f.splat(0, lanes, "float32")) for _ in PixelSums._fields]
+            sums = PixelSums(*(total.value for total in totals))
+            with f.when(pixel < count), f.loop(self._padded_channels // lanes) as vector:
+                c = f.let(vector * lanes)
+                at = f.let(pixel * layer.x.spatial[-1] + c)
+                value = f.load(x, at, f.lanes(lanes, c, layer.in_channels))
+                weights = ChannelWeights(*(f.load(row, c, lanes) for row in rows))
+                added = guard.add_channel(f, sums, value, weights)
+                for total, value in zip(totals, added, strict=True):
+                    total.value = value
+            for row, value in enumerate([sums.floor, sums.energy, guard.marked_peak(f, sums)]):
+                f.store(kept, (row * lanes + pixel) * lanes, value)
+        return [
+            _each_across(
+                f, [f.load(kept, (row * lanes + p) * lanes, lanes) for p in range(lanes)], how
+            )
+            for row, how in enumerate([add, add, f.larger])
+        ]
+
+
+def _each_across(f: Function, vectors: Sequence[Expr], how: Callable[[Expr, Expr], Expr]) -> Expr:
+    """Lane i is the combination of all the lanes of vector i. Each round halves the vectors."""
+    lanes, span = len(vectors), 1
+    while len(vectors) > 1:
+        # Where bit `span` of a lane is clear, it goes on with the first of a pair.
+        own = [lane + lanes * bool(lane & span) for lane in range(lanes)]
+        partner = [lane ^ span for lane in own]
+        pairs = [[f.let(v) for v in vectors[at : at + 2]] for at in range(0, len(vectors), 2)]
+        vectors = [how(f.shuffle(pair, own), f.shuffle(pair, partner)) for pair in pairs]
+        span *= 2
+    return vectors[0]
