@@ -77,7 +77,6 @@ class Space:
         """Add the space of one part of a kernel, with `prefix` before its knobs' names."""
         for name, values in part.knobs.items():
             self.knob(prefix + name, values, part.default[name])
-        self._couples += [tuple(prefix + name for name in names) for names in part._couples]
         self._parts[prefix] = part
         keys = [prefix + name for name in part.knobs]
 
@@ -126,6 +125,11 @@ class Space:
         """Valid configs that differ in one knob, or in one couple."""
         for names in self._moves:
             yield from (other for other in self._line(config, names) if other != config)
+        for prefix, part in self._parts.items():
+            for values in part.neighbours(part_of(config, prefix)):
+                other = config | {prefix + name: value for name, value in values.items()}
+                if not self.violated(other):
+                    yield other
 
     def sample(self, rng: random.Random) -> Config:
         """A valid config at random."""
@@ -227,8 +231,10 @@ class Space:
 
     @cached_property
     def _moves(self) -> list[tuple[str, ...]]:
+        """The knobs that change together. A part's knobs are left to that part."""
         coupled = {name for names in self._couples for name in names}
-        return [(name,) for name in self.knobs if name not in coupled] + self._couples
+        own = (name for name in self.knobs if not name.startswith(tuple(self._parts)))
+        return [(name,) for name in own if name not in coupled] + self._couples
 
     def _line(self, config: Config, names: tuple[str, ...]) -> Iterator[Config]:
         for values in itertools.product(*(self.knobs[name] for name in names)):

@@ -11,6 +11,7 @@ from tunecli.core.tensors import Signature, Tensor
 from tunecli.measure.timing import take_samples
 from tunecli.targets.backend import backend_for
 from tunecli.templates.base import Program
+from tunecli.templates.step import Step
 from tunecli.templates.x86.emit.frame import Frame, Function, cache_sweep
 from tunecli.templates.x86.emit.vector import lanes_of
 
@@ -27,13 +28,14 @@ class Probe:
     unit: str  # of the work per nanosecond
 
 
-def _multiply_adds(cpu: Cpu) -> Program:
-    lanes = lanes_of(cpu, "float32")
-    frame = Frame(cpu, [Tensor("seeds", (1,), "uint8", constant=True)], ())
-    frame.reserve("values", "float32", lanes * (_CHAINS + 1), "packed")
-    frame.reserve("total", "float32", lanes, "private")
+class _MultiplyAdds(Step):
+    def reserve(self, frame: Frame) -> None:
+        lanes = lanes_of(frame.cpu, "float32")
+        frame.reserve("values", "float32", lanes * (_CHAINS + 1), "packed")
+        frame.reserve("total", "float32", lanes, "private")
 
-    def run(f: Function) -> None:
+    def run(self, f: Function) -> None:
+        lanes = lanes_of(f.cpu, "float32")
         with f.parallel():
             values = f.memory("values")  # zeros, but the compiler cannot know it
             factor = f.let(f.load(values, lanes * _CHAINS, lanes))
@@ -43,7 +45,11 @@ def _multiply_adds(cpu: Cpu) -> Program:
                     each.value = f.fma(each.value, factor, factor)
             f.store(f.memory("total"), 0, reduce(add, (each.value for each in sums)))
 
-    return frame.program(run)
+
+def _multiply_adds(cpu: Cpu) -> Program:
+    return Frame(cpu, [Tensor("seeds", (1,), "uint8", constant=True)], ()).program(
+        [_MultiplyAdds()]
+    )
 
 
 def _launcher(cpu: Cpu, program: Program) -> Callable[[], Any]:

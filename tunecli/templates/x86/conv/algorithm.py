@@ -13,20 +13,21 @@ from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.base import Op
 from tunecli.ops.conv.layer import Layer, LayeredOp, View, Window
 from tunecli.templates.base import Program, Template
+from tunecli.templates.step import Step
 from tunecli.templates.x86.emit import costs, staging
 from tunecli.templates.x86.emit.epilogue import pack_bias, reserve_bias
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.staging import Image
+from tunecli.templates.x86.emit.staging import Extents
 from tunecli.templates.x86.emit.taps import taps_per_output
 from tunecli.templates.x86.emit.vector import lanes_of
 
 
-def input_image(layer: Layer) -> Image:
-    return Image(layer.batch, layer.groups, layer.in_channels, layer.in_size)
+def input_image(layer: Layer) -> Extents:
+    return Extents(layer.batch, layer.groups, layer.in_channels, layer.in_size)
 
 
-def output_image(layer: Layer) -> Image:
-    return Image(layer.batch, layer.groups, layer.out_channels, layer.out_size)
+def output_image(layer: Layer) -> Extents:
+    return Extents(layer.batch, layer.groups, layer.out_channels, layer.out_size)
 
 
 def image_bytes(layer: Layer) -> int:
@@ -44,7 +45,7 @@ def _rounding_doubt(layer: Layer) -> float:
     return math.prod(w.kernel / max(1, taps_per_output(w)) for w in padded) ** 0.3
 
 
-class Algorithm(ABC):
+class Algorithm(Step, ABC):
     """An instance is the algorithm planned for one config. Planning and `model` need no TVM."""
 
     channels_last: ClassVar[bool] = True  # false: it takes the tensors as they are
@@ -92,18 +93,26 @@ class Algorithm(ABC):
         """The name of a region of this layer's own."""
         return f"{self.layer.w.name}_{role}"
 
-    @abstractmethod
-    def reserve(self, frame: Frame) -> None: ...
+    def reserve(self, frame: Frame) -> None:
+        """The bias, and the output if it is an intermediate. Each algorithm adds its own."""
+        layer, y = self.layer, self.layer.y
+        reserve_bias(frame, layer)
+        frame.use(layer.x.name)
+        if layer.residual:
+            frame.use(layer.residual.name)
+        if y.ring:
+            frame.reserve(y.name, y.dtype, y.ring * y.spatial[0], "private")
+        elif all(y.name != tensor.name for tensor in frame.outputs):
+            frame.reserve(y.name, y.dtype, output_image(layer).elements, "shared")
 
-    @abstractmethod
     def pack(self, f: Function) -> None:
-        """One thread's share of packing the weights."""
-
-    def finish_packing(self, f: Function) -> None:  # noqa: B027
-        """Parallel steps that need all threads' shares to be packed."""
+        with f.parallel():
+            pack_bias(f, self.layer)
+            self.pack_weights(f)
 
     @abstractmethod
-    def run(self, f: Function) -> None: ...
+    def pack_weights(self, f: Function) -> None:
+        """One thread's share."""
 
 
 def flattened(layer: Layer) -> Layer:
@@ -119,7 +128,7 @@ def flattened(layer: Layer) -> Layer:
     return layer
 
 
-def channels_last(view: View, image: Image, moves: dict[str, Image] | None) -> View:
+def channels_last(view: View, image: Extents, moves: dict[str, Extents] | None) -> View:
     """The view to compute on. A tensor that must be transposed for it is added to `moves`.
 
     `moves` is None for an intermediate, which may lie however it likes.
@@ -138,8 +147,8 @@ class Arranged:
     def __init__(self, op: LayeredOp, transposing: bool = True) -> None:
         given = op.lowered()
         self.layers: list[Layer] = [] if transposing else list(given)
-        self.before: dict[str, Image] = {}  # tensors to transpose, by name
-        self.after: dict[str, Image] = {}
+        self.before: dict[str, Extents] = {}  # tensors to transpose, by name
+        self.after: dict[str, Extents] = {}
         for layer in given if transposing else ():
             x, y, first, last = (
                 input_image(layer),
@@ -163,37 +172,13 @@ class Arranged:
         cycles = moved / 30 + costs.stream_cycles(cpu, moved, moved, moved * cpu.threads)
         return (cycles + len(images) * costs.LAUNCH_CYCLES) / costs.CYCLES_PER_MS
 
-    def program(self, cpu: Cpu, steps: Sequence[Any], stored: Sequence[Layer] = ()) -> Program:
-        """`steps` reserve, pack and run in turn. The outputs of `stored` layers are kept whole."""
-        frame = Frame(cpu, self._op.inputs(), self._op.outputs())
-        dtypes = {tensor.name: tensor.dtype for tensor in (*frame.inputs, *frame.outputs)}
-        for name, image in (self.before | self.after).items():
-            frame.reserve(f"{name}_last", dtypes[name], image.elements, "shared")
-        for layer in stored:
-            frame.reserve(layer.y.name, layer.y.dtype, output_image(layer).elements, "shared")
-        for layer in self.layers:
-            reserve_bias(frame, layer)
-        for step in steps:
-            step.reserve(frame)
-
-        def pack(f: Function) -> None:
-            with f.parallel():
-                for layer in self.layers:
-                    pack_bias(f, layer)
-                for step in steps:
-                    step.pack(f)
-            for step in steps:
-                step.finish_packing(f)
-
-        def run(f: Function) -> None:
-            for name, image in self.before.items():
-                staging.to_channels_last(f, name, image)
-            for step in steps:
-                step.run(f)
-            for name, image in self.after.items():
-                staging.to_channels_first(f, name, image)
-
-        return frame.program(run, pack)
+    def program(self, cpu: Cpu, steps: Sequence[Step]) -> Program:
+        """Of the steps that compute the layers, with the transposes around them."""
+        inputs = self._op.inputs()
+        dtypes = {tensor.name: tensor.dtype for tensor in inputs}
+        before = [staging.ToChannelsLast(n, dtypes[n], image) for n, image in self.before.items()]
+        after = [staging.ToChannelsFirst(name, image) for name, image in self.after.items()]
+        return Frame(cpu, inputs, self._op.outputs()).program([*before, *steps, *after])
 
 
 class LayerTemplate(Template):

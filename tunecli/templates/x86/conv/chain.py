@@ -7,7 +7,6 @@ Fused, each thread takes a range of the output's rows, along the first spatial a
         compute the rows that this one still needs, into a ring of a few rows
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -18,6 +17,8 @@ from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.base import Op
 from tunecli.ops.conv.layer import Layer, LayeredOp
 from tunecli.templates.base import Program, Template
+from tunecli.templates.chain import LayerByLayer, is_chain, layer_prefix
+from tunecli.templates.step import Step
 from tunecli.templates.tir import Expr
 from tunecli.templates.x86.conv.algorithm import Algorithm, Arranged, image_bytes
 from tunecli.templates.x86.conv.depthwise import Depthwise
@@ -37,46 +38,31 @@ _ALGORITHMS: dict[str, type[Algorithm]] = {
 }
 
 
-def _prefix(index: int) -> str:
-    return f"layer{index}."
-
-
-def _is_chain(op: Op) -> bool:
-    return isinstance(op, LayeredOp) and len(op.lowered()) > 1
-
-
-class Sequential(Template):
-    """Each layer by the algorithm that promises most for it, as if it stood alone."""
-
+class Sequential(LayerByLayer):
     name = "x86.chain"
-    effective = True
 
-    def declines(self, op: Op, target: Cpu) -> str | None:
-        return None if _is_chain(op) else "it computes a chain of layers"
-
-    def space(self, op: LayeredOp, target: Cpu, tolerance: float) -> Space:
-        space, arranged = Space(), Arranged(op)
-        each = tolerance / math.sqrt(len(arranged.layers))  # independent errors add as squares
-        for index, layer in enumerate(arranged.layers):
-            parts = {
-                name: algorithm.space(algorithm.prepared(layer), target, each)
+    def layer_spaces(self, op: LayeredOp, target: Cpu, tolerance: float) -> list[dict[str, Space]]:
+        return [
+            {
+                name: algorithm.space(algorithm.prepared(layer), target, tolerance)
                 for name, algorithm in _ALGORITHMS.items()
                 if not algorithm.declines(algorithm.prepared(layer), target)
             }
-            name = min(parts, key=lambda n: parts[n].estimate_ms(parts[n].default) or math.inf)
-            space.knob(_prefix(index) + "algorithm", [name])
-            space.include(_prefix(index), parts[name])
-        transposes = {"estimate_ms": arranged.transpose_ms(target)}
+            for layer in Arranged(op).layers
+        ]
+
+    def space(self, op: LayeredOp, target: Cpu, tolerance: float) -> Space:
+        space = super().space(op, target, tolerance)
+        transposes = {"estimate_ms": Arranged(op).transpose_ms(target)}
         space.model(lambda _: transposes)
         return space
 
-    def build(self, op: LayeredOp, target: Cpu, config: Config) -> Program:
+    def build_layers(self, op: LayeredOp, target: Cpu, configs: Sequence[Config]) -> Program:
         arranged, steps = Arranged(op), []
-        for index, layer in enumerate(arranged.layers):
-            own = part_of(config, _prefix(index))
-            algorithm = _ALGORITHMS[own["algorithm"]]
-            steps.append(algorithm(algorithm.prepared(layer), target, own))
-        return arranged.program(target, steps, stored=arranged.layers[:-1])
+        for layer, config in zip(arranged.layers, configs, strict=True):
+            algorithm = _ALGORITHMS[config["algorithm"]]
+            steps.append(algorithm(algorithm.prepared(layer), target, config))
+        return arranged.program(target, steps)
 
 
 def _by_rows(layer: Layer, cpu: Cpu) -> type[Direct] | type[Depthwise]:
@@ -93,29 +79,23 @@ def _ringed(layers: Sequence[Layer]) -> list[Layer]:
     return found
 
 
-class _Rows:
+class _Rows(Step):
     """The one step of a fused chain."""
 
     def __init__(self, layers: Sequence[Layer], cpu: Cpu, config: Config) -> None:
         self.layers = _ringed(layers)
         self.parts = [
-            _by_rows(layer, cpu)(layer, cpu, part_of(config, _prefix(index)))
+            _by_rows(layer, cpu)(layer, cpu, part_of(config, layer_prefix(index)))
             for index, layer in enumerate(self.layers)
         ]
 
     def reserve(self, frame: Frame) -> None:
         for part in self.parts:
             part.reserve(frame)
-        for y in (layer.y for layer in self.layers[:-1]):
-            frame.reserve(y.name, y.dtype, y.ring * y.spatial[0], "private")
 
     def pack(self, f: Function) -> None:
         for part in self.parts:
             part.pack(f)
-
-    def finish_packing(self, f: Function) -> None:
-        for part in self.parts:
-            part.finish_packing(f)
 
     def run(self, f: Function) -> None:
         last = self.layers[-1]
@@ -145,7 +125,7 @@ class Fused(Template):
     name = "x86.fused"
 
     def declines(self, op: Op, target: Cpu) -> str | None:
-        if not isinstance(op, LayeredOp) or not _is_chain(op):
+        if not isinstance(op, LayeredOp) or not is_chain(op):
             return "it computes a chain of layers"
         for layer in Arranged(op).layers:
             if len(layer.windows) < 2 or layer.windows[0].transposed:
@@ -160,7 +140,7 @@ class Fused(Template):
         for index, layer in enumerate(layers):
             part = _by_rows(layer, target).space(layer, target, tolerance)
             part.knob("parallel", ["pixels"])
-            space.include(_prefix(index), part)
+            space.include(layer_prefix(index), part)
 
         # The parts' estimates count launches and trips to memory that fusing saves.
         inner = sum(

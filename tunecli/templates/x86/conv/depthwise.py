@@ -93,10 +93,11 @@ class Depthwise(Algorithm):
         return costs.estimate(compute, memory)
 
     def reserve(self, frame: Frame) -> None:
+        super().reserve(frame)
         size = self.vectors * self.layer.taps * self.layer.in_channels * self.lanes
         frame.reserve(self.region("lanes"), self.layer.sum_dtype, size, "packed")
 
-    def pack(self, f: Function) -> None:
+    def pack_weights(self, f: Function) -> None:
         """As [vector, tap, channel, lane], where lanes run through the groups' output channels."""
         layer, kernel = self.layer, [window.kernel for window in self.layer.windows]
         given, packed = f.memory(layer.w.name), f.memory(self.region("lanes"))

@@ -31,6 +31,7 @@ from tunecli.templates.x86.emit.vector import Lanes
 
 class Direct(DirectPlan):
     def reserve(self, frame: Frame) -> None:
+        super().reserve(frame)
         size = self.layer.groups * self.panels * self._panel_size
         frame.reserve(self.region("panels"), self.dot.word, size, "packed")
         if self.staged:
@@ -39,7 +40,7 @@ class Direct(DirectPlan):
             size = self.span * self.rows * self.vectors * self.lanes
             frame.reserve(self.region("partial"), self.layer.sum_dtype, size, "private")
 
-    def pack(self, f: Function) -> None:
+    def pack_weights(self, f: Function) -> None:
         """As [group, panel, tap, step, vector, lane]. The last panel may be narrower."""
         layer = self.layer
         given, panels = f.memory(layer.w.name), f.memory(self.region("panels"))

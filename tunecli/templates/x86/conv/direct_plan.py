@@ -160,7 +160,7 @@ class DirectPlan(Algorithm):
             "weights_in_l2": weights / cpu.l2_bytes,
         }
 
-    def _padded(self) -> staging.Image:
+    def _padded(self) -> staging.Extents:
         image, width = input_image(self.layer), self.before + max(_reads(self.width)[1], 1)
         channels = ceil_div(image.channels, self.dot.width) * self.dot.width
         return replace(image, channels=channels, size=(*image.size[:-1], width))

@@ -76,6 +76,7 @@ class Planar(Algorithm):
         return costs.estimate(strips * strip, memory)
 
     def reserve(self, frame: Frame) -> None:
+        super().reserve(frame)
         layer = self.layer
         size = layer.groups * self.row_tiles * self.steps * self.rows
         frame.reserve(self.region("rows"), layer.sum_dtype, size, "packed")
@@ -86,7 +87,7 @@ class Planar(Algorithm):
         """The last tile overlaps the one before it, so that all are whole."""
         return f.let(f.min(row_tile * self.rows, self.layer.out_channels - self.rows))
 
-    def pack(self, f: Function) -> None:
+    def pack_weights(self, f: Function) -> None:
         """As [group, tile, outer taps, channel, tap along the width, row]."""
         layer = self.layer
         given, packed = f.memory(layer.w.name), f.memory(self.region("rows"))

@@ -19,6 +19,7 @@ from tunecli.ops.base import Op
 from tunecli.ops.conv.gradient import BackwardWeight
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.base import Program, Template
+from tunecli.templates.step import Step
 from tunecli.templates.tir import Expr, ceil_div, ravel
 from tunecli.templates.x86.conv.algorithm import (
     channels_last,
@@ -42,7 +43,7 @@ def _is_depthwise(layer: Layer) -> bool:
     return layer.groups > 1 and layer.in_channels == layer.out_channels == 1
 
 
-class _Product:
+class _Product(Step):
     """Each thread's totals are [group, panel, tap, channel, vector, lane]."""
 
     def __init__(self, layer: Layer, cpu: Cpu, config: Config) -> None:
@@ -103,6 +104,7 @@ class _Product:
         return costs.estimate(compute, memory, finish + costs.LAUNCH_CYCLES)
 
     def reserve(self, frame: Frame) -> None:
+        frame.use(self.layer.x.name, self.layer.y.name)
         size = math.prod(self.products) * self.tile_size
         frame.reserve(
             "totals", self.layer.sum_dtype, size, "private" if self.by_strips else "shared"
@@ -230,10 +232,10 @@ class _Product:
             )
 
 
-def _arranged(op: BackwardWeight) -> tuple[Layer, dict[str, staging.Image]]:
+def _arranged(op: BackwardWeight) -> tuple[Layer, dict[str, staging.Extents]]:
     """The forward layer with its channels last, and the tensors to transpose for that."""
     layer = op.forward()
-    moves: dict[str, staging.Image] = {}
+    moves: dict[str, staging.Extents] = {}
     x, y = (
         channels_last(v, i(layer), moves)
         for v, i in ((layer.x, input_image), (layer.y, output_image))
@@ -260,14 +262,6 @@ class WeightGradient(Template):
 
     def build(self, op: BackwardWeight, target: Cpu, config: Config) -> Program:
         layer, moves = _arranged(op)
-        frame, product = Frame(target, op.inputs(), op.outputs()), _Product(layer, target, config)
-        product.reserve(frame)
-        for name, image in moves.items():
-            frame.reserve(f"{name}_last", op.dtype, image.elements, "shared")
-
-        def run(f: Function) -> None:
-            for name, image in moves.items():
-                staging.to_channels_last(f, name, image)
-            product.run(f)
-
-        return frame.program(run)
+        steps = [staging.ToChannelsLast(name, op.dtype, image) for name, image in moves.items()]
+        frame = Frame(target, op.inputs(), op.outputs())
+        return frame.program([*steps, _Product(layer, target, config)])

@@ -1,48 +1,30 @@
 """The frame of an emitted x86 kernel: its arguments, its memory and its threads."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 from tunecli.core.machine import Cpu
-from tunecli.core.tensors import ITEM_BYTES, Signature, Tensor
+from tunecli.core.tensors import Signature, Tensor
 from tunecli.templates.base import Program
-from tunecli.templates.tir import Expr, Memory, round_up
+from tunecli.templates.step import Regions, Step
+from tunecli.templates.tir import Expr, Memory
 from tunecli.templates.x86.emit.vector import VectorEmitter
 
 PIPELINE = "tunecli-x86"
 LINE_BYTES = 64
 
-# packed: lasts from `pack` on. shared: for one call. private: for one call, each thread its own.
-Area = Literal["packed", "shared", "private"]
 
+class Frame(Regions):
+    """Lays out the memory of a kernel's steps, then builds its functions from them."""
 
-@dataclass(frozen=True)
-class Region:
-    area: Area
-    start: int  # in bytes
-    dtype: str
+    alignment = spare = LINE_BYTES
 
-
-class Frame:
-    """Lays out a kernel's memory, then builds its functions around the code that uses it."""
-
-    def __init__(self, cpu: Cpu, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self.cpu, self.inputs, self.outputs = cpu, tuple(inputs), tuple(outputs)
-        self.regions: dict[str, Region] = {}
-        self.used: dict[Area, int] = {"packed": 0, "shared": 0, "private": 0}
-
-    def reserve(self, name: str, dtype: str, size: int, area: Area) -> str:
-        """Set aside `size` elements, aligned, with a spare line that loads may run into.
-
-        With no constants to pack ahead of time, what would be packed is shared.
-        """
-        if area == "packed" and not any(tensor.constant for tensor in self.inputs):
-            area = "shared"
-        self.regions[name] = Region(area, self.used[area], dtype)
-        self.used[area] += round_up(size * ITEM_BYTES[dtype], LINE_BYTES) + LINE_BYTES
-        return name
+    def __init__(
+        self, cpu: Cpu, inputs: Sequence[Tensor], outputs: Sequence[Tensor], parallel: bool = True
+    ) -> None:
+        super().__init__(inputs, outputs)
+        self.cpu, self.parallel = cpu, parallel
 
     @property
     def thread_bytes(self) -> int:
@@ -54,22 +36,18 @@ class Frame:
         own = self.used["private"]
         return own and own + min(2 * own, 2 << 20) + (64 << 10)
 
-    def program(
-        self, run: Callable[["Function"], None], pack: Callable[["Function"], None] | None = None
-    ) -> Program:
-        """`pack` runs at bind if there are constants, and otherwise before `run`, in each call."""
+    def program(self, steps: Sequence[Step]) -> Program:
         import tvm
 
+        self.lay_out(steps)
         sizes = self.used["packed"], self.used["shared"], self.thread_bytes
         signature = Signature(self.inputs, self.outputs, True, *sizes)
-        functions = {}
         main = Function(self, signature.variables, self.outputs)
-        if pack and signature.constants:
-            pack(packer := Function(self, signature.constants, ()))
-            functions["pack"] = packer.function("pack")
-        elif pack:
-            pack(main)
-        run(main)
+        packer = Function(self, signature.constants, ()) if self.binds else main
+        for step in steps:
+            step.pack(packer)
+            step.run(main)
+        functions = {"pack": packer.function("pack")} if self.binds else {}
         functions["main"] = main.function("main")
         return Program(tvm.IRModule(functions), signature, PIPELINE)
 
@@ -84,7 +62,8 @@ class Function(VectorEmitter):
         self._packed = self._bytes("packed")
         self._tensors |= {t.name: (t, self.parameter(t.name, t.shape, t.dtype)) for t in outputs}
         self._scratch = self._bytes("scratch")
-        self.threads = self.scalar_parameter("threads")
+        threads = self.scalar_parameter("threads")
+        self.threads = threads if frame.parallel else 1
         self.thread: Expr = None
 
     def _bytes(self, name: str) -> Any:
@@ -126,17 +105,21 @@ class Function(VectorEmitter):
         return self.view(buffer, dtype or region.dtype, start, name)
 
 
+class _Sweep(Step):
+    def __init__(self, size: int) -> None:
+        self.size = size
+
+    def reserve(self, frame: Frame) -> None:
+        frame.reserve("sweep", "uint8", self.size, "packed")
+
+    def run(self, f: Function) -> None:
+        with f.parallel(), f.each([self.size // LINE_BYTES]) as (line,):
+            first = f.memory("sweep") + line * LINE_BYTES
+            f.write(first, 0, f.read(first) + f.const(1, "uint8"))
+
+
 def cache_sweep(cpu: Cpu, size: int) -> Program:
     """A kernel that touches every line of a packed buffer of `size` bytes."""
-    frame = Frame(cpu, [Tensor("lines", (size,), "uint8", constant=True)], ())
-    frame.reserve("sweep", "uint8", size, "packed")
-
-    def run(f: Function) -> None:
-        with f.parallel():
-            lines = f.memory("sweep")
-            with f.each([size // LINE_BYTES]) as (line,):
-                f.write(
-                    lines, line * LINE_BYTES, f.read(lines, line * LINE_BYTES) + f.const(1, "uint8")
-                )
-
-    return frame.program(run)
+    return Frame(cpu, [Tensor("lines", (size,), "uint8", constant=True)], ()).program(
+        [_Sweep(size)]
+    )

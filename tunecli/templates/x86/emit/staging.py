@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import View, strides_of
+from tunecli.templates.step import Step
 from tunecli.templates.tir import ceil_div
-from tunecli.templates.x86.emit.frame import Function
+from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.vector import Lanes
 
 
 @dataclass(frozen=True)
-class Image:
+class Extents:
     """The extents of a layer's input or output."""
 
     batch: int
@@ -30,15 +31,37 @@ class Image:
         return View(name, dtype, stride["N"], stride["G"], 1, tuple(stride[c] for c in letters))
 
 
-def to_channels_last(f: Function, name: str, image: Image) -> None:
+@dataclass(frozen=True)
+class ToChannelsLast(Step):
     """From the tensor `name` to the region `name`_last."""
-    channels, pixels = image.groups * image.channels, math.prod(image.size)
-    _transpose(f, name, f"{name}_last", image.batch, channels, pixels)
+
+    name: str
+    dtype: str
+    image: Extents
+
+    def reserve(self, frame: Frame) -> None:
+        frame.reserve(f"{self.name}_last", self.dtype, self.image.elements, "shared")
+
+    def run(self, f: Function) -> None:
+        image = self.image
+        channels, pixels = image.groups * image.channels, math.prod(image.size)
+        _transpose(f, self.name, f"{self.name}_last", image.batch, channels, pixels)
 
 
-def to_channels_first(f: Function, name: str, image: Image) -> None:
-    channels, pixels = image.groups * image.channels, math.prod(image.size)
-    _transpose(f, f"{name}_last", name, image.batch, pixels, channels)
+@dataclass(frozen=True)
+class ToChannelsFirst(Step):
+    """From the region `name`_last to the tensor `name`."""
+
+    name: str
+    image: Extents
+
+    def reserve(self, frame: Frame) -> None:
+        frame.use(f"{self.name}_last")
+
+    def run(self, f: Function) -> None:
+        image = self.image
+        channels, pixels = image.groups * image.channels, math.prod(image.size)
+        _transpose(f, f"{self.name}_last", self.name, image.batch, pixels, channels)
 
 
 def _transpose(f: Function, source: str, target: str, batch: int, rows: int, columns: int) -> None:
@@ -69,9 +92,9 @@ def _transpose(f: Function, source: str, target: str, batch: int, rows: int, col
 def pad(
     f: Function,
     source: View,
-    image: Image,
+    image: Extents,
     target: View,
-    padded: Image,
+    padded: Extents,
     before: int,
     unread: range = range(0),
 ) -> None:

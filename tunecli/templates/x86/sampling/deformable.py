@@ -34,7 +34,6 @@ Operands = Callable[[Expr], tuple[Loader, Loader]]  # of a step
 
 
 class Deformer(Sampler):
-    packs = True
     paired = False
 
     def __init__(self, op: DeformableConv, cpu: Cpu, config: Config) -> None:
@@ -88,19 +87,20 @@ class Deformer(Sampler):
 
     def pack(self, f: Function) -> None:
         """As [tap, group, panel, input channel, output channel]."""
-        op, width = self.op, self.width
-        view = op.weight_view(next(tensor for tensor in op.inputs() if tensor.name == "weight"))
-        with f.each([self.taps * op.groups]) as (matrix,):
-            *tap, group = f.unravel(matrix, [*op.kernel, op.groups])
-            with f.loops([self.depth, self.columns]) as (c, column):
-                k = f.let(column * width)
-                lanes = Lanes(width, self.outs - k)
-                value = f.load(f.memory("weight"), view.at(k, group, c, tap), lanes, view.outer)
-                f.store(self._weights(f, matrix, c, column), 0, value)
-            self._packed(f, matrix)
-        with f.each([op.out_channels]) as (k,):
-            bias = f.load(f.memory("bias"), k, 1) if op.bias else f.const(0, op.wide)
-            f.store(f.memory("biases"), k, bias)
+        with f.parallel():
+            op, width = self.op, self.width
+            view = op.weight_view(next(tensor for tensor in op.inputs() if tensor.name == "weight"))
+            with f.each([self.taps * op.groups]) as (matrix,):
+                *tap, group = f.unravel(matrix, [*op.kernel, op.groups])
+                with f.loops([self.depth, self.columns]) as (c, column):
+                    k = f.let(column * width)
+                    lanes = Lanes(width, self.outs - k)
+                    value = f.load(f.memory("weight"), view.at(k, group, c, tap), lanes, view.outer)
+                    f.store(self._weights(f, matrix, c, column), 0, value)
+                self._packed(f, matrix)
+            with f.each([op.out_channels]) as (k,):
+                bias = f.load(f.memory("bias"), k, 1) if op.bias else f.const(0, op.wide)
+                f.store(f.memory("biases"), k, bias)
 
     def _weights(self, f: Function, matrix: Expr, c: Expr, column: Expr) -> Memory:
         panel, v = f.div(column, self.panel), f.mod(column, self.panel)
@@ -110,7 +110,7 @@ class Deformer(Sampler):
     def _packed(self, f: Function, matrix: Expr) -> None:
         """What one tap's and group's weights still need."""
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         op, samples, sums = self.op, f.memory("samples"), f.memory("sums")
         shared = op.channels // op.offset_groups
         with self.tiles(f) as (n, first, count):
@@ -211,10 +211,10 @@ class PairedDeformer(Deformer):
 
 
 class DeformableTemplate(Streaming):
-    name, kernel = "x86.deformable", Deformer
+    name, step = "x86.deformable", Deformer
     computes, purpose = DeformableConv, "deformable_conv2d"
 
 
 class PairedDeformableTemplate(DeformableTemplate):
-    name, kernel = "x86.deformable_paired", PairedDeformer
+    name, step = "x86.deformable_paired", PairedDeformer
     effective = True

@@ -52,7 +52,7 @@ class Gatherer(Sampler):
         frame.reserve("used", "int32", self.pitch, "private")
         frame.reserve("weights", self.op.wide, (self.lines + self.columns) * self.pitch, "private")
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         op, width = self.op, self.width
         with self.tiles(f) as (outer, first, count):
             self.tabulate(f, outer, 0, first, count)
@@ -118,5 +118,5 @@ class Gatherer(Sampler):
 
 
 class GatherTemplate(Streaming):
-    name, kernel = "x86.gather", Gatherer
+    name, step = "x86.gather", Gatherer
     computes, purpose = (GridSample, CropAndResize), "grid_sample and crop_and_resize"

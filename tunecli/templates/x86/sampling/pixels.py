@@ -16,13 +16,13 @@ from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 from tunecli.templates.x86.emit import costs, staging
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.vector import Lanes
-from tunecli.templates.x86.streaming.streams import Kernel
+from tunecli.templates.x86.streaming.streams import Stream
 
 Block = Sequence[tuple[Expr, Lanes]]  # vectors of channels: the first of each, and its lanes
 Compute = Callable[[Expr, Block], Sequence[Expr]]  # their values at a position within the tile
 
 
-class PixelKernel(Kernel):
+class PixelStream(Stream):
     def __init__(self, op: Any, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         self.lanes, self.vectors = config["lanes"], config["block"]
@@ -66,15 +66,19 @@ class PixelKernel(Kernel):
     def reserve(self, frame: Frame) -> None:
         if self.turned:
             size = round_up(self.tile, self.lanes) * self.vectors * self.lanes
-            frame.reserve("input_last", self.op.dtype, math.prod(self.op.input), "shared")
+            self._turning.reserve(frame)
             frame.reserve("tile", self.op.wide, size, "private")
 
-    def prepare(self, f: Function) -> None:
+    def run(self, f: Function) -> None:
         if self.turned:
-            op = self.op
-            staging.to_channels_last(
-                f, "input", staging.Image(op.input[0], 1, op.channels, op.in_size)
-            )
+            self._turning.run(f)
+        super().run(f)
+
+    @property
+    def _turning(self) -> staging.ToChannelsLast:
+        op = self.op
+        image = staging.Extents(op.input[0], 1, op.channels, op.in_size)
+        return staging.ToChannelsLast("input", op.dtype, image)
 
     def source(self, f: Function) -> Memory:
         return f.memory("input_last" if self.turned else "input")

@@ -20,11 +20,11 @@ from tunecli.ops.sampling.points import Operand, Sample
 from tunecli.templates.tir import Expr, ceil_div, lane_count, ravel, round_up
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.vector import Lanes
-from tunecli.templates.x86.sampling.pixels import Block, PixelKernel
+from tunecli.templates.x86.sampling.pixels import Block, PixelStream
 from tunecli.templates.x86.streaming.streams import Streaming, VectorMaths, counting
 
 
-class Sampler(PixelKernel):
+class Sampler(PixelStream):
     def __init__(self, op: Any, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         self.corners, self.pitch = op.taps**op.rank, round_up(self.tile, self.width)
@@ -63,7 +63,7 @@ class Sampler(PixelKernel):
                 f.let(f.min(self.tile, self.positions - first)) if ragged else self.tile,
             )
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         with self.tiles(f) as (outer, first, count):
             self.tabulate(f, outer, 0, first, count)
             self.write(f, outer, first, count, lambda p, block: self.interpolate(f, p, block))
@@ -128,5 +128,5 @@ class Sampler(PixelKernel):
 
 
 class PointsTemplate(Streaming):
-    name, kernel = "x86.points", Sampler
+    name, step = "x86.points", Sampler
     computes, purpose = (GridSample, CropAndResize), "grid_sample and crop_and_resize"

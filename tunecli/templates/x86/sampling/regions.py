@@ -13,11 +13,11 @@ from tunecli.core.space import Config
 from tunecli.ops.sampling.roi import Regions, RoiAlign, RoiPool
 from tunecli.templates.tir import Expr, Memory, ceil_div
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.sampling.pixels import Block, PixelKernel
+from tunecli.templates.x86.sampling.pixels import Block, PixelStream
 from tunecli.templates.x86.streaming.streams import Streaming, VectorMaths
 
 
-class _Pooler(PixelKernel):
+class _Pooler(PixelStream):
     def __init__(self, op: Regions, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         self.strides = (op.in_size[1] * self.pixel_stride, self.pixel_stride)
@@ -52,7 +52,7 @@ class _Pooler(PixelKernel):
         start = f.let(index * self.capacity(axis))
         return [f.memory(f"{name}{axis}") + start for name in ("offsets", "weights")]
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         op, m = self.op, VectorMaths(f)
         with f.each([op.boxes]) as (box,):
             rois = f.memory("rois") + box * 5
@@ -129,10 +129,10 @@ class Mean(_Pooler):
 
 
 class RoiPoolTemplate(Streaming):
-    name, kernel = "x86.roi_pool", Largest
+    name, step = "x86.roi_pool", Largest
     computes, purpose = RoiPool, "roi_pool"
 
 
 class RoiAlignTemplate(Streaming):
-    name, kernel = "x86.roi_align", Mean
+    name, step = "x86.roi_align", Mean
     computes, purpose = RoiAlign, "roi_align"

@@ -19,7 +19,7 @@ from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.multiply import unrolled
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.streams import (
-    Kernel,
+    Stream,
     Streaming,
     VectorMaths,
     counting,
@@ -34,7 +34,7 @@ _PERMUTES = {64: "llvm.x86.avx512.permvar.sf.512", 32: "llvm.x86.avx2.permps"}
 _MOST_WINDOWS = 8  # vectors loaded for one permute
 
 
-class Resizer(Kernel):
+class Resizer(Stream):
     def __init__(self, op: Resampling, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         self.run_length = run = op.channels if op.channels_last else 1
@@ -96,7 +96,7 @@ class Resizer(Kernel):
             "ring", self.op.wide, self.down.count * self.pitch * self.config["ring"], "private"
         )
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         op, rank = self.op, self.op.rank
         for d in range(rank):
             permuted = d == rank - 1 and self.config["gather"] == "permute"
@@ -227,5 +227,5 @@ class Resizer(Kernel):
 
 
 class ResizeTemplate(Streaming):
-    name, kernel = "x86.resize", Resizer
+    name, step = "x86.resize", Resizer
     computes, purpose = Resampling, "resizes"

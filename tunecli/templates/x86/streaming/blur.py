@@ -94,7 +94,7 @@ class Blur(Windowed):
         )
         frame.reserve("sums", self.op.wide, size, "private")
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         rows, w = self.config["rows"], self.down
         inner, bands = self.length // self.width - self.ahead, w.size // rows
         strips = max(1, ceil_div(inner, self.config["strip"])) if self.config["carry"] else 1
@@ -213,5 +213,5 @@ def _sliding_sums(f: Function, values: list[Expr], count: int) -> list[Expr]:
 
 
 class BlurTemplate(Streaming):
-    name, kernel = "x86.blur", Blur
+    name, step = "x86.blur", Blur
     computes, purpose = BoxBlur, "box_blur"

@@ -18,7 +18,7 @@ from tunecli.templates.tir import Expr, Memory, ceil_div
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.streams import (
-    Kernel,
+    Stream,
     Streaming,
     VectorMaths,
     add_prefetch,
@@ -30,7 +30,7 @@ _TABLE = 1024  # elements; a shorter period of the constants is repeated up to t
 _GRAIN = 64  # elements; threads part on a multiple of it
 
 
-class Map(Kernel):
+class Map(Stream):
     def __init__(self, op: Elementwise, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         self.width *= config["vectors"]
@@ -42,7 +42,6 @@ class Map(Kernel):
         period = self.channels * self.inner
         self.run_length = period * ceil_div(_TABLE, period) if self.tabled else self.inner
         self.constants = [tensor for tensor in op.inputs() if tensor.constant]
-        self.packs = bool(self.constants)
 
     def cycles(self) -> float:
         return self.op.flops() * ITEM_BYTES[self.op.wide] / self.cpu.vector_bytes / 3
@@ -61,12 +60,12 @@ class Map(Kernel):
 
     def pack(self, f: Function) -> None:
         for tensor in self.constants:
-            given, table = f.memory(tensor.name), f.memory(f"{tensor.name}_table")
-            with f.each([self.run_length if self.tabled else self.channels]) as (at,):
+            with f.parallel(), f.each([self.run_length if self.tabled else self.channels]) as (at,):
+                given, table = f.memory(tensor.name), f.memory(f"{tensor.name}_table")
                 channel = f.mod(f.div(at, self.inner), self.channels) if self.tabled else at
                 f.store(table, at, f.load(given, channel, 1))
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         if self.channels == 1:
             first, last = (
                 f.min(n * _GRAIN, self.size) for n in f.share(ceil_div(self.size, _GRAIN))
@@ -96,7 +95,7 @@ class Map(Kernel):
             f.store(out, at, self.op.element(m, *loaded, *held), lanes)
 
 
-class Decode(Kernel):
+class Decode(Stream):
     """
     for each block of anchors, which then stays in the cache, for each few `images`:
         shuffle two vectors of boxes into one of first halves and one of second halves
@@ -116,7 +115,7 @@ class Decode(Kernel):
         batch, images = self.op.input[0], self.config["images"]
         return ceil_div(batch, images) * (4.5 * images + 1.2) * self.op.input[1] * 4 / self.width
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         op, m, width = self.op, VectorMaths(f), self.width
         (batch, count, _), block, images = op.input, self.config["block"], self.config["images"]
         # Within 16 bytes: the cheapest shuffle there is.
@@ -152,7 +151,7 @@ class Decode(Kernel):
                     f.store(out, place, f.shuffle(corners, merged), lanes)
 
 
-class Prior(Kernel):
+class Prior(Stream):
     """Each cell is its centre plus constants that stay in registers."""
 
     @classmethod
@@ -162,7 +161,7 @@ class Prior(Kernel):
     def items(self) -> int:
         return self.op.grid[0]
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         op, m, width = self.op, VectorMaths(f), 4 * self.config["boxes"]
         reaches, out = op.reaches(), f.memory("output")
         parts = {at: reaches[at : at + width] for at in range(0, len(reaches), width)}
@@ -177,15 +176,15 @@ class Prior(Kernel):
 
 
 class ElementwiseTemplate(Streaming):
-    name, kernel = "x86.elementwise", Map
+    name, step = "x86.elementwise", Map
     computes, purpose = Elementwise, "elementwise operators"
 
 
 class DecodeTemplate(Streaming):
-    name, kernel = "x86.decode", Decode
+    name, step = "x86.decode", Decode
     computes, purpose = MultiboxDecode, "multibox_decode"
 
 
 class PriorTemplate(Streaming):
-    name, kernel = "x86.prior", Prior
+    name, step = "x86.prior", Prior
     computes, purpose = MultiboxPrior, "multibox_prior"

@@ -12,13 +12,13 @@ from tunecli.templates.tir import Expr, ceil_div
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.multiply import RegisterTile
 from tunecli.templates.x86.emit.vector import Lanes
-from tunecli.templates.x86.streaming.streams import Kernel, Streaming, VectorMaths, counting
+from tunecli.templates.x86.streaming.streams import Stream, Streaming, VectorMaths, counting
 
 # In σ. Beyond it lies 2⁻⁵⁰ of the peak, and the product of two tails would be a slow denormal.
 _REACH = 8.3
 
 
-class Splatter(Kernel):
+class Splatter(Stream):
     def __init__(self, op: GaussianMap, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         self.block, self.vectors = config["block"], config["vectors"]
@@ -49,7 +49,7 @@ class Splatter(Kernel):
         for axis in 0, 1:
             frame.reserve(f"profiles{axis}", "float32", self.op.points * self.block, "private")
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         (height, width), block, lanes = self.op.size, self.block, self.width
         rows, span = self.cpu.registers // 2 // self.vectors, self.vectors * lanes
         with f.each(self.blocks) as at:
@@ -99,5 +99,5 @@ class Splatter(Kernel):
 
 
 class GaussiansTemplate(Streaming):
-    name, kernel = "x86.gaussians", Splatter
+    name, step = "x86.gaussians", Splatter
     computes, purpose = GaussianMap, "gaussian_map"

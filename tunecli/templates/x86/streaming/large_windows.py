@@ -45,7 +45,7 @@ class Scan(Windowed):
         each = self.lines * ceil_div(self.length, self.width) * (1 + registers) + 12
         return self.items() * each * len(self.op.outputs())
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         op, m, down, across = self.op, VectorMaths(f), self.down, self.across
         outputs = [self.images, down.out, across.out]
         with f.each(outputs) as (n, y, x):
@@ -99,7 +99,7 @@ class Scatter(Windowed):
     def cycles(self) -> float:
         return 5 * math.prod(self.op.out_shape) + 2 * math.prod(self.op.input) / self.width
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         op, m, run = self.op, VectorMaths(f), self.run_length
         pixels, block = math.prod(op.in_size), min(self.config["channels"], run)
         with f.each([self.images, ceil_div(run, block)]) as (n, turn):
@@ -122,10 +122,10 @@ class Scatter(Windowed):
 
 
 class ScanTemplate(Streaming):
-    name, kernel = "x86.scan", Scan
+    name, step = "x86.scan", Scan
     computes, purpose = MaxPool, "max_pool2d"
 
 
 class ScatterTemplate(Streaming):
-    name, kernel = "x86.scatter", Scatter
+    name, step = "x86.scatter", Scatter
     computes, purpose = MaxPoolBackward, "max_pool2d_backward"

@@ -17,14 +17,14 @@ from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.emit.frame import Function
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.lines import MOST_PIXELS, NOTHING, Line
-from tunecli.templates.x86.streaming.streams import Kernel, Streaming, VectorMaths, planes, sweep
+from tunecli.templates.x86.streaming.streams import Stream, Streaming, VectorMaths, planes, sweep
 
 # Elements move as plain bits. bfloat16 is how a view of 16-bit words is asked for.
 _BITS = {1: "uint8", 2: "bfloat16", 4: "int32", 8: "int64"}
 _LONG_RUN = 1024  # elements; so long a pixel makes a line of its own
 
 
-class Move(Kernel):
+class Move(Stream):
     def __init__(self, op: Movement, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         self.width = cpu.vector_bytes // ITEM_BYTES[op.dtype]
@@ -60,7 +60,7 @@ class Move(Kernel):
             sources[outs] = run.first + run.direction * np.arange(len(run.outs))
         return Line([sources], self.run_length, self.width, runs[0].outs.step)
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         op, m, line, unroll = self.op, VectorMaths(f), self._line(), self.config["unroll"]
         bits, rank = _BITS[ITEM_BYTES[op.dtype]], len(self.outer)
         length, source_length = (math.prod(s[rank:]) for s in (op.out_shape, op.source.shape))
@@ -92,5 +92,5 @@ class Move(Kernel):
 
 
 class MovementTemplate(Streaming):
-    name, kernel = "x86.movement", Move
+    name, step = "x86.movement", Move
     computes, purpose = Movement, "pad, dilate and strided_set"

@@ -14,6 +14,7 @@ from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.base import Op
 from tunecli.ops.maths import Maths, economised
 from tunecli.templates.base import Program, Template
+from tunecli.templates.step import Step
 from tunecli.templates.tir import Expr, Memory, lane_count, scalar_type
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import LINE_BYTES, Frame, Function
@@ -60,10 +61,8 @@ class VectorMaths(Maths):
         return f.bits_as(f.bits_as(x, "int32") ^ (whole << 31), "float32")
 
 
-class Kernel:
-    """A streaming kernel planned for one config. Planning and `cycles` need no TVM."""
-
-    packs = False  # whether `pack` has anything to do
+class Stream(Step):
+    """A streaming step, planned for one config. Planning and `cycles` need no TVM."""
 
     def __init__(self, op: Any, cpu: Cpu, config: Config) -> None:
         self.op, self.cpu, self.config = op, cpu, config
@@ -97,41 +96,36 @@ class Kernel:
         """How many pieces of work the threads share."""
         return 1 << 20
 
-    def reserve(self, frame: Frame) -> None:
-        pass
-
-    def pack(self, f: Function) -> None:
-        """One thread's share of preparing the constants."""
-
-    def prepare(self, f: Function) -> None:
-        """Parallel steps that must end before `run` starts."""
+    def run(self, f: Function) -> None:
+        with f.parallel():
+            self.work(f)
 
     @abstractmethod
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         """One thread's share."""
 
 
 class Streaming(Template):
-    """The template that runs the operators of one class by one `Kernel`."""
+    """The template that runs the operators of one class by one `Stream`."""
 
     purpose: ClassVar[str]
-    kernel: ClassVar[type[Kernel]]
+    step: ClassVar[type[Stream]]
 
     def declines(self, op: Op, target: Cpu) -> str | None:
         if not isinstance(op, self.computes):
             return f"it computes {self.purpose}"
-        return self.kernel.declines(op, target)
+        return self.step.declines(op, target)
 
     def space(self, op: Op, target: Cpu, tolerance: float) -> Space:
         space, moved = Space(), op.moved_bytes()
-        self.kernel.add_knobs(space, op, target)
+        self.step.add_knobs(space, op, target)
         space.knob("parallel", [True, False] if target.threads > 1 else [False])
 
         def model(config: Config) -> dict[str, float]:
-            kernel = self.kernel(op, target, config)
+            step = self.step(op, target, config)
             threads = target.threads if config["parallel"] else 1
-            share = math.ceil(kernel.items() / threads) / kernel.items()
-            compute = kernel.cycles() * share
+            share = math.ceil(step.items() / threads) / step.items()
+            compute = step.cycles() * share
             memory = costs.stream_cycles(target, moved * share, moved * share, moved)
             cycles = costs.overlapped(compute, memory) + costs.LAUNCH_CYCLES * (1 + (threads > 1))
             return {"estimate_ms": cycles / costs.CYCLES_PER_MS, "compute_cycles": compute}
@@ -140,25 +134,12 @@ class Streaming(Template):
         return space
 
     def build(self, op: Op, target: Cpu, config: Config) -> Program:
-        kernel, frame = self.kernel(op, target, config), Frame(target, op.inputs(), op.outputs())
-        kernel.reserve(frame)
-
-        def pack(f: Function) -> None:
-            f.threads = f.threads if config["parallel"] else 1
-            with f.parallel():
-                kernel.pack(f)
-
-        def run(f: Function) -> None:
-            f.threads = f.threads if config["parallel"] else 1
-            kernel.prepare(f)
-            with f.parallel():
-                kernel.run(f)
-
-        return frame.program(run, pack if kernel.packs else None)
+        frame = Frame(target, op.inputs(), op.outputs(), config["parallel"])
+        return frame.program([self.step(op, target, config)])
 
 
 def add_prefetch(space: Space, op: Op, cpu: Cpu, default: str = "all") -> None:
-    """The knob for `Kernel.fetch`."""
+    """The knob for `Stream.fetch`."""
     beyond_l2 = op.moved_bytes() > cpu.l2_bytes
     space.knob("prefetch", ["none", "inputs", "all"] if beyond_l2 else ["none"], default)
 

@@ -17,7 +17,7 @@ from tunecli.templates.x86.emit.frame import Function
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.lines import MOST_PIXELS, NOTHING, Line, Source, load_parts
 from tunecli.templates.x86.streaming.streams import (
-    Kernel,
+    Stream,
     Streaming,
     VectorMaths,
     add_prefetch,
@@ -29,7 +29,7 @@ _WIDEST = 32  # taps along a line, which are unrolled
 _MOST_UNROLLED = 25  # taps; a larger window loops over its lines
 
 
-class Windowed(Kernel):
+class Windowed(Stream):
     def __init__(self, op: Any, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         self.run_length = op.channels if op.channels_last else 1
@@ -117,7 +117,7 @@ class Maximum(Windowed):
             tap = f.min(tap, (w.size - 1 - start) // w.dilation)
         return f.let((start + tap * w.dilation) * self.across.size)
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         rows, height = self.config["rows"], self.down.out
         with planes(f, [self.images], ceil_div(height, rows)) as ((n,), first, last):
             with f.loop(first, last, name="band") as band:
@@ -221,7 +221,7 @@ class Routing(Windowed):
             maps.append(np.where((windows >= 0) & (windows < w.out), windows, NOTHING))
         return Line(maps, self.run_length, self.width, block=max(1, self.width // self.run_length))
 
-    def run(self, f: Function) -> None:
+    def work(self, f: Function) -> None:
         height, run, stride = self.down.size, self.run_length, self.across.stride
         high, length = self.config["rows"] * self.down.stride, self.across.size * run
         with (
@@ -307,10 +307,10 @@ def _meetings(w: Window, strides: int) -> dict[int, list[int]]:
 
 
 class MaxPoolTemplate(Streaming):
-    name, kernel = "x86.max_pool", Maximum
+    name, step = "x86.max_pool", Maximum
     computes, purpose = MaxPool, "max_pool2d"
 
 
 class RoutingTemplate(Streaming):
-    name, kernel = "x86.unpool", Routing
+    name, step = "x86.unpool", Routing
     computes, purpose = MaxPoolBackward, "max_pool2d_backward"

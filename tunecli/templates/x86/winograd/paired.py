@@ -72,8 +72,8 @@ class Paired(Winograd):
         frame.reserve(self.region("scales"), "float32", size, "packed")
         frame.reserve(self.region("notes"), "float32", 2 * self.block * self.rows, "private")
 
-    def finish_packing(self, f: Function) -> None:
-        super().finish_packing(f)
+    def pack(self, f: Function) -> None:
+        super().pack(f)
         with f.parallel(), f.each([self.distinct_points]) as (point,):
             self.pairing.pack(f, partial(self._weights, f, point), self.scales(f, point))
 

@@ -16,10 +16,11 @@ from functools import cached_property
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Space
 from tunecli.ops.conv.layer import Layer, View
+from tunecli.templates.step import Area
 from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.conv.algorithm import LayerTemplate
 from tunecli.templates.x86.emit.epilogue import Epilogue
-from tunecli.templates.x86.emit.frame import Area, Frame, Function
+from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.winograd import space as winograd_space
 from tunecli.templates.x86.winograd.guarded import Guard
 from tunecli.templates.x86.winograd.placement import Index, Placement
@@ -43,6 +44,7 @@ class Winograd(WinogradPlan):
         return winograd_space.model(self)
 
     def reserve(self, frame: Frame) -> None:
+        super().reserve(frame)
         frame.reserve(self.region("points"), "float32", self.weight_bytes // 4, "packed")
         area: Area = "shared" if self.parallel == "stages" else "private"
         frame.reserve(self.region("work"), "float32", self.block_bytes // 4, area)
@@ -59,7 +61,7 @@ class Winograd(WinogradPlan):
     def _point(self, index: Index) -> Expr:
         return ravel(index, [axis.points for axis in self.axes])
 
-    def pack(self, f: Function) -> None:
+    def pack_weights(self, f: Function) -> None:
         layer, w, lanes = self.layer, self.layer.w, self.lanes
         outer = len(self.weight_grid)
         axes = [a.distinct for a in self.axes[:outer]] + [a.without_g for a in self.axes[outer:]]
@@ -96,7 +98,8 @@ class Winograd(WinogradPlan):
                     taps.line_exists,
                 )
 
-    def finish_packing(self, f: Function) -> None:
+    def pack(self, f: Function) -> None:
+        super().pack(f)
         if self.guard:
             self.guard.pack(f)
 
