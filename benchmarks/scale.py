@@ -74,7 +74,7 @@ def made_up_log(count: int) -> str:
     path, rng = Path(f"{count * TRIALS}.jsonl"), random.Random(0)
     with open_pool(Settings(), workers=1) as pool:
         plans = [Plan(w, pool.target, Settings()) for w in load_workloads([Path(layers(count))])]
-    sources = plans[0].sources.values()
+    sources = plans[0].history.sources.values()
     if path.exists() and next(log.read_lines(path))["source"] in sources:
         return path.name
     path.unlink(missing_ok=True)
@@ -89,8 +89,9 @@ def made_up_log(count: int) -> str:
             ms = rng.uniform(1, 3)
             samples = tuple(round(ms + i / 997, 4) for i in range(10))
             outcome = Outcome("ok", samples, 2e-6, None, seconds, f"{rng.getrandbits(64):016x}")
-            own = c, plan.sources[c.template], outcome, 1.8e9, n / 7, n == 0, ms, ms
-            records.append(Record("trial", *head, *own))
+            source = plan.history.sources[c.template]
+            own = c, source, outcome, 1.8e9, n / 7, n == 0, ms, ms
+            records.append(Record("trial", *head, *own, generator=source))
         best = min(records, key=lambda record: record.outcome.median_ms)
         records.append(replace(best, kind="best", rivals=tuple(plan.templates)))
         log.append(path, *(record.to_json() for record in records))

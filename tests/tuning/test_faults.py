@@ -85,6 +85,9 @@ class Scripted(Measurer):
             self.batches[-1].append(failed)
             yield candidate, Outcome("crash", message="SIGILL") if failed else Outcome("ok", (1.0,))
 
+    def call(self, function, *args):
+        return function(*args)
+
     def race(self, job, finalists):
         return {}, (finalists[0], Outcome("ok", (1.0,)))
 

@@ -1,6 +1,5 @@
 import json
 from dataclasses import replace
-from importlib import import_module
 
 import pytest
 from hypothesis import given, settings
@@ -28,10 +27,10 @@ PLAN = plan_with()
 def record(index=0, time_ms=1.0, kind="trial", **changes):
     plan = PLAN
     candidate = plan.defaults[index]
-    source = plan.sources[candidate.template]
+    source = plan.history.sources[candidate.template]
     outcome = Outcome("ok", (time_ms,), 1e-7)
     head = kind, WORKLOAD.key, WORKLOAD.to_json(), 1, 1, cpu().machine, "warm"
-    return replace(Record(*head, candidate, source, outcome, 0.0, 0.0), **changes)
+    return replace(Record(*head, candidate, source, outcome, 0.0, 0.0, generator=source), **changes)
 
 
 def test_a_record_reads_back(tmp_path):
@@ -94,17 +93,20 @@ def test_another_machines_records_are_reported_and_not_used(change, caplog):
     assert plan.best is None and next(iter(change)) in caplog.text
 
 
-def test_a_missing_knob_is_reported_and_not_used(caplog):
-    whole = record().candidate
-    plan = plan_with(
-        [record(candidate=replace(whole, config=dict(list(whole.config.items())[1:])))]
-    )
+def test_a_config_with_a_knob_missing_is_completed_and_awaits_its_trial(caplog):
+    whole = record(1).candidate
+    most = dict(list(whole.config.items())[:-1])
+    logged = [record(0, 2.0), record(1, 1.0, candidate=replace(whole, config=most))]
+    plan = plan_with(logged)
     warn_of_unused_records([plan])
-    assert plan.best is None and "knobs" in caplog.text
+    chosen = plan.choices()[0]
+    assert chosen.template == whole.template and most.items() < chosen.config.items()
+    assert plan.history.records == logged[:1] and "anew" in caplog.text
+    assert plan_with([*logged, record(1, 3.0, candidate=chosen)]).best == logged[0]
 
 
 @pytest.mark.parametrize(
-    "change", [{"source": "other"}, {"machine": replace(cpu().machine, tvm="0")}]
+    "change", [{"generator": "other"}, {"machine": replace(cpu().machine, tvm="0")}]
 )
 def test_outdated_records_give_a_config_but_no_time(change, caplog):
     plan = plan_with([record(1, **change)])
@@ -158,14 +160,3 @@ def test_running_out_of_memory_is_final_only_beside_a_kernel_that_ran():
     starved = record(outcome=Outcome("out_of_memory"))
     assert plan_with([starved]).history.records == []
     assert plan_with([starved, record(1)]).history.records == [starved, record(1)]
-
-
-def test_an_edited_operator_outdates_its_records(tmp_path, monkeypatch):
-    def source_with(comment):
-        path = tmp_path / f"edited_{comment}.py"
-        path.write_text(f"from tunecli.ops.conv import Conv\nclass Own(Conv): pass  # {comment}")
-        monkeypatch.syspath_prepend(tmp_path)
-        module = import_module(path.stem)
-        return Plan(replace(WORKLOAD, op=module.Own(**KEYS)), cpu(), Settings()).sources
-
-    assert source_with("before")["x86.generic"] != source_with("after")["x86.generic"]

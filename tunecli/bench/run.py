@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
@@ -44,7 +45,7 @@ def bench(
     with Arena() as arena, tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
         ours = [arena.add(kernel_worker(settings))]
         target: Target = ours[0].ready()[-1]
-        plans = make_plans(workloads, target, settings)
+        plans = make_plans(workloads, target, settings, partial(arena.alone, ours[0]))
         if baseline:
             baseline.check(target)
         rivals = {}

@@ -27,7 +27,7 @@ def command(form: str | None, **flags: Any) -> None:
     workloads, settings = options.resolve(**flags)
     options.warn_of_missing_log(settings)
     with open_pool(settings, workers=None if len(workloads) > _FEW else 1) as pool:
-        plans = make_plans(workloads, pool.target, settings)
+        plans = make_plans(workloads, pool.target, settings, pool.call)
         if form:
             for plan in plans:
                 click.echo(pool.call(listing, plan.job, plan.choices()[0], form))
@@ -61,7 +61,9 @@ def _description(plan: "Plan", chosen: "Candidate") -> str:
     if unrelated:
         rows.append(("others", f"for other operators, or not asked for: {', '.join(unrelated)}"))
     knobs = " ".join(f"{name}={value}" for name, value in chosen.config.items())
-    if plan.best:
+    if plan.history.awaited:
+        rows.append(("best", f"not timed with today's code: {chosen.template} {knobs}"))
+    elif plan.best:
         rows.append(
             ("best", f"{milliseconds(plan.best.outcome.median_ms)}: {chosen.template} {knobs}")
         )

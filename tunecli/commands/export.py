@@ -31,7 +31,7 @@ def export(workloads: Sequence[Workload], settings: Settings, folder: Path) -> R
     results: list[Result] = []
     entries: dict[str, dict[str, Any]] = {}
     with open_pool(settings, workers=1) as pool:
-        for plan in make_plans(workloads, pool.target, settings):
+        for plan in make_plans(workloads, pool.target, settings, pool.call):
             candidate, outcome = _first_that_works(pool, plan)
             results.append(result := plan.result(candidate, outcome))
             if outcome.status in _PASSED:

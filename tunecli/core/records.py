@@ -82,7 +82,7 @@ class Record:
     machine: Machine
     cache: Cache
     candidate: Candidate
-    source: str  # a hash of the template's source
+    source: str  # shared by the records whose times compare: it changes when their code does
     outcome: Outcome
     time: float  # seconds since 1970
     elapsed_s: float  # spent on this workload so far, over all runs
@@ -92,6 +92,7 @@ class Record:
     effective: bool = False  # does less arithmetic than `flops`, as Winograd does
     rivals: tuple[str, ...] = ()  # of a `best`: the templates that competed
     exhausted: bool = False  # of a `best`: the search had no config left to try
+    generator: str | None = None  # a hash of the text that made the code, to save building it again
 
     def to_json(self) -> dict[str, Any]:
         line = {"version": LOG_VERSION, **vars(self), "machine": vars(self.machine)}

@@ -53,7 +53,7 @@ class Result(Timing):
     tuned: bool | None = None  # false: this is the default config
     template: str | None = None
     config: dict[str, Any] | None = None
-    source: str | None = None  # a hash of the template's source
+    source: str | None = None  # as in the log's records
     code: str | None = None  # a hash of the generated code
     effective: bool | None = None  # does less arithmetic than `flops`
     packed_bytes: int | None = None

@@ -5,7 +5,7 @@ import math
 import operator
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, cached_property, lru_cache
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any
 
 Config = dict[str, Any]  # knob values by name: numbers, strings and booleans
@@ -24,6 +24,7 @@ class Space:
         self._couples: list[tuple[str, ...]] = []
         self._models: list[Model] = []
         self._parts: dict[str, Space] = {}
+        self._translations: list[Callable[[Config], Config]] = []
 
     def knob(self, name: str, values: Iterable[Any], default: Any = None) -> None:
         """A choice among `values`. It starts at `default` if that is one, or else at the first."""
@@ -73,6 +74,10 @@ class Space:
         """
         self._models.append(derive)
 
+    def translate(self, from_logged: Callable[[Config], Config]) -> None:
+        """How to read an earlier version's config, where knobs or values have been renamed."""
+        self._translations.append(from_logged)
+
     def include(self, prefix: str, part: "Space") -> None:
         """Add the space of one part of a kernel, with `prefix` before its knobs' names."""
         for name, values in part.knobs.items():
@@ -109,6 +114,41 @@ class Space:
     def holds(self, config: Config) -> bool:
         """Whether it is also a valid point of this space."""
         return self.has_values(config) and not self.violated(config)
+
+    def nearest(self, logged: Config) -> Config:
+        """The valid config that is most like one from another version of this space.
+
+        As few knobs as possible change, and numbers by as small a factor. The estimate chooses
+        where the logged config has no say: for a new knob, or in place of a name that is gone.
+        """
+        if self.holds(logged):
+            return logged
+        for from_logged in self._translations:
+            logged = from_logged(logged)
+        for prefix, part in self._parts.items():
+            own = part.nearest(part_of(logged, prefix))
+            logged = logged | {prefix + name: value for name, value in own.items()}
+
+        def distance(name: str, value: Any) -> float:
+            return _distance(logged[name], value) if name in logged else 0.0
+
+        def cost(config: Config) -> tuple[float, float]:
+            total = math.fsum(distance(name, value) for name, value in config.items())
+            return total, self.estimate_ms(config) or 0.0
+
+        def approached(config: Config) -> Config:
+            while (closer := min([config, *self.neighbours(config)], key=cost)) is not config:
+                config = closer
+            return config
+
+        closest = {
+            name: min([self._start[name], *values], key=partial(distance, name))
+            for name, values in self.knobs.items()
+        }
+        # If that breaks a constraint, one move may mend it. The default is valid in any case.
+        mended = self.neighbours(closest) if self.violated(closest) else [closest]
+        starts = [min(mended, key=cost, default=self.default), self.default]
+        return min(map(approached, starts), key=cost)
 
     def derived(self, config: Config) -> dict[str, float]:
         """The models' quantities, summed over the parts of the kernel."""
@@ -241,6 +281,15 @@ class Space:
             other = config | dict(zip(names, values, strict=True))
             if not self.violated(other):
                 yield other
+
+
+def _distance(logged: Any, value: Any) -> float:
+    """0 for the same value. A change costs 1, and between numbers more with its size."""
+    if logged == value:
+        return 0.0
+    if all(type(number) in (int, float) for number in (logged, value)):
+        return 1.0 + abs(math.asinh(logged) - math.asinh(value)) / 2  # a logarithm that takes 0
+    return 1.0
 
 
 def part_of(config: Config, prefix: str) -> Config:

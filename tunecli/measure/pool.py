@@ -63,6 +63,10 @@ class Measurer(ABC):
     ) -> tuple[dict[Candidate, Outcome], tuple[Candidate, Outcome] | None]:
         """Time the candidates in turns. Gives all their outcomes, and the winner timed afresh."""
 
+    @abstractmethod
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Run any importable function in a worker, which has TVM and the plugins."""
+
     def roofline(self) -> dict[str, float] | None:
         """The target's measured `gflops` and `gbytes_per_s`, for reports."""
         return None
@@ -107,7 +111,6 @@ class LocalPool(Measurer):
         return self.call(measure_roofline, self.target)
 
     def call(self, function: Callable[..., T], *args: Any) -> T:
-        """Run any importable function in a worker, which has TVM and the plugins."""
         return self._call(self._workers[0], function, *args)
 
     def map(self, function: Callable[[Any], T], items: Iterable[Any]) -> Iterator[T]:

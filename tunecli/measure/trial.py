@@ -214,6 +214,11 @@ def build(job: Job, candidate: Candidate) -> Outcome:
     )
 
 
+def code_of(job: Job, candidate: Candidate) -> str | None:
+    """The hash of the candidate's code, if it builds."""
+    return build(job, candidate).code
+
+
 def _raised_by_tvm(error: Exception) -> bool:
     frame = error.__traceback__
     while frame and frame.tb_next:

@@ -85,7 +85,7 @@ class X86(Backend):
         if target.runnable:
             module.get_function("main")  # machine code is made now, while others build too
         source = re.sub(r'!"0x[0-9a-f]+', "", module.inspect_source("ll"))  # names from addresses
-        code = hashlib.sha256(f"{program.signature}{source}".encode()).hexdigest()[:16]
+        code = hashlib.sha256(f"{program.signature}{llvm}{source}".encode()).hexdigest()[:16]
         return Compiled(module, program.signature, code)
 
     def listing(self, compiled: Compiled, form: str) -> str:

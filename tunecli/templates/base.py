@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cache
@@ -16,8 +15,8 @@ from tunecli.ops.base import Op
 
 REGISTRY: dict[str, "Template"] = {}
 
-_FOLDER = Path(__file__).parent
-_IMPORT = re.compile(r"from tunecli\.templates([\w.]*) import (\([^)]*|.*)")
+_PACKAGE = Path(__file__).parents[1]
+_GENERATING = ("core", "ops", "targets", "templates")  # the folders that a kernel's code depends on
 
 
 @dataclass(frozen=True)
@@ -58,27 +57,22 @@ class Template(ABC):
     @abstractmethod
     def build(self, op: Any, target: Any, config: Config) -> Program: ...
 
-    @property
-    def built_in(self) -> bool:
-        return type(self).__module__.startswith(f"{__package__}.")
+
+def is_built_in(generator: Template | Op) -> bool:
+    return type(generator).__module__.startswith(f"{_PACKAGE.name}.")
 
 
-def source_hash(*generators: Template | Op) -> str:
-    """A hash of the code with which these templates and operators make kernels."""
-    return _source_hash(frozenset(Path(inspect.getfile(type(each))) for each in generators))
+def generator_hash(*generators: Template | Op) -> str:
+    """A hash of the text that makes kernels: tunecli's own, and the files of these plugins."""
+    plugins = (inspect.getfile(type(each)) for each in generators if not is_built_in(each))
+    names = [type(each).__name__ for each in generators if not is_built_in(each)]
+    return _hash_of(tuple(plugins), tuple(names))
 
 
 @cache
-def _source_hash(files: frozenset[Path]) -> str:
-    """Of these files, and of all the templates' modules that they import in turn."""
-    texts: dict[Path, bytes] = {}
-    waiting = set(files)
-    while waiting:
-        file = waiting.pop()
-        texts[file] = file.read_bytes()
-        for package, names in _IMPORT.findall(texts[file].decode(errors="replace")):
-            place = _FOLDER.joinpath(*package.split("."))
-            paths = [place, *(place / name for name in re.findall(r"\w+", names))]
-            waiting |= {p for path in paths if (p := path.with_suffix(".py")).is_file()}
-        waiting -= texts.keys()
-    return hashlib.sha256(b"".join(sorted(texts.values()))).hexdigest()[:12]
+def _hash_of(plugins: tuple[str, ...], names: tuple[str, ...]) -> str:
+    own = sorted(file for part in _GENERATING for file in (_PACKAGE / part).rglob("*.py"))
+    digest = hashlib.sha256(" ".join(names).encode())
+    for file in [*own, *map(Path, plugins)]:
+        digest.update(file.read_bytes())
+    return digest.hexdigest()[:12]

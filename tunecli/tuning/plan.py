@@ -1,48 +1,47 @@
 """One workload on one target: which templates compete, and what the log knows of them."""
 
-import itertools
 import logging
 import math
-from collections import Counter, defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import UTC, datetime
 from functools import cached_property
+from typing import Any
 
 from tunecli.core.errors import InputError, suggest
 from tunecli.core.log import read_records
 from tunecli.core.machine import Target
-from tunecli.core.records import HEADROOM, Candidate, Outcome, Record, Standing
+from tunecli.core.records import HEADROOM, Candidate, Outcome, Record
 from tunecli.core.results import Result, Results
 from tunecli.core.settings import Settings
 from tunecli.core.space import Space
+from tunecli.measure import trial
 from tunecli.measure.trial import Job
+from tunecli.measure.worker import WorkerLost
 from tunecli.ops.workload import Workload
 from tunecli.targets.backend import KINDS
 from tunecli.templates import matches, templates
-from tunecli.templates.base import source_hash
-
-_FORMER_LEADERS = 3
-
-
-@dataclass(frozen=True)
-class History:
-    """A workload's records, sorted by whether they hold for this run."""
-
-    records: list[Record]  # those that do
-    outdated: list[Record]  # from this machine, but of another template source or TVM
-    foreign: Counter[str]  # the rest, counted by the reason
+from tunecli.tuning.history import History, Rebuilder
 
 
 class Plan:
+    """Whatever runs a logged config takes it from `choices`."""
+
     def __init__(
-        self, workload: Workload, target: Target, settings: Settings, records: Sequence[Record] = ()
+        self,
+        workload: Workload,
+        target: Target,
+        settings: Settings,
+        records: Sequence[Record] = (),
+        rebuilder: Rebuilder | None = None,
     ) -> None:
         self.workload, self.target = workload, target
         asked = "cache" in settings.model_fields_set
         cache = workload.cache if workload.cache and not asked else settings.cache
         self.job = Job(workload.op, workload.key, workload.tolerance, target, cache)
         self._records, self._timeout_s = records, self.job.timeout_s(settings)
+        self._rebuilder = rebuilder
         self.templates, self.declined = {}, {}
         available = templates(target.kind)
         for glob in (*settings.templates, *workload.templates):
@@ -67,15 +66,6 @@ class Plan:
         target = replace(self.target, cold=self.job.cache == "cold")
         return {name: t.space(op, target, allowed) for name, t in self.templates.items()}
 
-    @cached_property
-    def sources(self) -> dict[str, str]:
-        """Built-in rivals share one, so that a change to any starts their contest afresh."""
-        op, every = self.workload.op, templates(self.target.kind).values()
-        shared = source_hash(
-            op, *(t for t in every if t.built_in and not t.declines(op, self.target))
-        )
-        return {n: shared if t.built_in else source_hash(op, t) for n, t in self.templates.items()}
-
     def estimate_ms(self, candidate: Candidate) -> float | None:
         return self.spaces[candidate.template].estimate_ms(candidate.config)
 
@@ -90,61 +80,14 @@ class Plan:
 
     @cached_property
     def history(self) -> History:
-        history, machine = History([], [], Counter()), None
-        for record in self._records:
-            if record.machine is not machine:
-                machine, ours = record.machine, vars(self.target.machine)
-                other = {key: value for key, value in vars(machine).items() if value != ours[key]}
-            name, config = record.candidate.template, record.candidate.config
-            alike = record.workload.get("tolerance") == self.job.tolerance
-            if name in self.declined or "target" in other:
-                continue
-            if record.kind == "best" and not alike:
-                continue  # it won among other candidates
-            if other.keys() - {"tvm"}:
-                theirs = ", ".join(f"{key} {value}" for key, value in other.items())
-                history.foreign[f"from another machine ({theirs})"] += 1
-            elif record.cache != self.job.cache:
-                history.foreign[f"timed with --cache {record.cache}"] += 1
-            elif not (space := self.spaces.get(name)):
-                history.foreign[f"of the unknown template {name}"] += 1
-            # Constraints are slow to test, and under the same source and tolerance they held.
-            elif not (space.has_values(config) if alike else space.holds(config)):
-                history.foreign["with knobs that no longer fit the template or the tolerance"] += 1
-            elif other or record.source != self.sources[name]:
-                history.outdated.append(record)
-            elif why := self._why_not_final(record.outcome, alike):
-                history.foreign[why] += 1
-            else:
-                history.records.append(record)
-        if not any(record.outcome.status == "ok" for record in history.records):
-            # Memory may be free by now, and there is nothing else to run.
-            history.records[:] = (r for r in history.records if r.outcome.status != "out_of_memory")
-        return history
+        records = [r for r in self._records if r.candidate.template not in self.declined]
+        spaces = self.spaces if records else {}
+        return History(self.job, self.templates, spaces, records, self._timeout_s, self._rebuilder)
 
-    def _why_not_final(self, outcome: Outcome, same_tolerance: bool) -> str | None:
-        """Why a candidate deserves another trial under this run's settings."""
-        error = None if same_tolerance else outcome.error
-        if error is not None and self.job.judge(error).status != outcome.status:
-            return "judged by another tolerance"
-        if outcome.seconds.get("timeout", math.inf) < self._timeout_s:
-            return "that ran out of a shorter --timeout"
-        return None
-
-    def _leaders(self, records: Sequence[Record], count: int) -> list[Record]:
-        fastest = Standing(records).fastest()
-        valid = (r for r in fastest if self.spaces[r.candidate.template].holds(r.candidate.config))
-        return list(itertools.islice(valid, count))
-
-    @cached_property
-    def former_leaders(self) -> list[Record]:
-        """The best under other versions of their templates."""
-        return self._leaders(self.history.outdated, _FORMER_LEADERS)
-
-    @cached_property
+    @property
     def best(self) -> Record | None:
-        """By the log as it was read."""
-        return next(iter(self._leaders(self.history.records, 1) or self.former_leaders), None)
+        """By the log as it was read, with a config that is valid today."""
+        return self.history.best
 
     def choices(self) -> list[Candidate]:
         """What to run, in order of preference: the best logged config, then the defaults."""
@@ -169,7 +112,7 @@ class Plan:
             tuned=won or bool(self.best and self.best.candidate == candidate),
             template=candidate.template if candidate else None,
             config=candidate.config if candidate else None,
-            source=self.sources[candidate.template] if candidate else None,
+            source=self.history.sources[candidate.template] if candidate else None,
             code=outcome.code,
             effective=template.effective if template else None,
             cache=self.job.cache,
@@ -182,9 +125,28 @@ def default_of(target: Target, settings: Settings, workload: Workload) -> Candid
     return Plan(workload, target, settings).defaults[0]
 
 
-def make_plans(workloads: Sequence[Workload], target: Target, settings: Settings) -> list[Plan]:
+def make_plans(
+    workloads: Sequence[Workload],
+    target: Target,
+    settings: Settings,
+    call: Callable[..., Any] | None = None,
+    witnesses: int = 1,
+) -> list[Plan]:
+    """Each workload's plan, with what the log holds of it.
+
+    `call` runs a function in a worker, as a pool's does. After an upgrade it builds so many
+    `witnesses` of each workload, to see if its times still hold. The best config does not need it.
+    """
+
+    def code_of(job: Job, candidate: Candidate) -> str | None:
+        try:
+            return call(trial.code_of, job, candidate) if call else None
+        except WorkerLost:
+            return None
+
     records = read_records(settings.log, {workload.key for workload in workloads})
-    plans = [Plan(w, target, settings, records.get(w.key, ())) for w in workloads]
+    rebuilder = Rebuilder(code_of, witnesses)
+    plans = [Plan(w, target, settings, records.get(w.key, ()), rebuilder) for w in workloads]
     warn_of_unused_records(plans)
     return plans
 
@@ -194,10 +156,10 @@ def warn_of_unused_records(plans: Sequence[Plan]) -> None:
     names: dict[str, list[str]] = defaultdict(list)
     for plan in plans:
         notes = [f"logged records {why} are not used" for why in plan.history.foreign]
-        if plan.history.outdated and not plan.history.records:
+        if plan.history.awaited:
             notes.append(
-                "the logged times are from another version of the templates or of TVM; "
-                "the best config is checked and timed anew"
+                "the logged times are of other code or knobs than today's; "
+                "the best config, or the nearest valid one, is checked and timed anew"
             )
         for note in notes:
             names[note].append(plan.workload.name)

@@ -21,6 +21,7 @@ from tunecli.tuning.search.model import CostModel
 from tunecli.tuning.tuner import Tuner
 
 _EXIT_S = 0.4  # for Python to start, and to exit
+_WITNESSES = 3  # templates whose leaders are built again, before a search goes on from old times
 
 Observer = Callable[[Sequence[Tuner], Tuner, Record], None]
 
@@ -40,7 +41,12 @@ def tune(
         model = CostModel()
         tuners: dict[tuple[Any, ...], Tuner] = {}  # two names for one computation are tuned once
         by_workload = []
-        for plan in make_plans(workloads, target, settings):
+        end = started + (settings.time or math.inf) - _EXIT_S
+
+        def call(*call: Any) -> Any:
+            return measurer.call(*call) if time.monotonic() < end else None
+
+        for plan in make_plans(workloads, target, settings, call, _WITNESSES):
             same = plan.job, tuple(plan.templates)
             if same in tuners:
                 tuners[same].aliases.append(plan.workload)
@@ -57,7 +63,7 @@ def tune(
             head = {"version": LOG_VERSION, "kind": "roofline", "machine": vars(target.machine)}
             log.append(settings.log, head | roofline)
         if settings.time:
-            _tune_until(everyone, measurer, started + settings.time - _EXIT_S, tell)
+            _tune_until(everyone, measurer, end, tell)
         else:
             for tuner in everyone:
                 while tuner.remaining:

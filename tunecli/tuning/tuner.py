@@ -83,7 +83,12 @@ class Tuner:
 
     @property
     def remaining(self) -> float:
-        """How many more trials the settings allow."""
+        """How many more trials the settings allow. An outdated leader always gets its one."""
+        awaited = self.plan.history.awaited
+        return max(self._allowed, bool(awaited and awaited.candidate not in self.trials))
+
+    @property
+    def _allowed(self) -> float:
         if self.exhausted or (math.isinf(self.best_ms) and self.new_trials >= _MOST_FAILURES):
             return 0
         if self.settings.trials is not None:
@@ -98,10 +103,11 @@ class Tuner:
         limit_ms = _HOPELESS * (plan.estimate_ms(plan.defaults[0]) or math.inf)
         rescue = bool(self.trials) and math.isinf(self.best_ms)
         defaults = [c for c in plan.defaults[1:] if rescue or (plan.estimate_ms(c) or 0) < limit_ms]
-        former = [record.candidate for record in plan.former_leaders]
-        return [
-            c for c in dict.fromkeys([plan.defaults[0], *former, *defaults]) if c not in self.trials
-        ]
+        awaited = plan.history.awaited
+        leader = [awaited.candidate] if awaited else []
+        former = [record.candidate for record in plan.history.former_leaders]
+        choices = dict.fromkeys([*leader, plan.defaults[0], *former, *defaults])
+        return [candidate for candidate in choices if candidate not in self.trials]
 
     def step(self, measurer: Measurer, size: int, deadline: float | None, tell: Callable) -> None:
         """Measure one batch."""
@@ -182,7 +188,7 @@ class Tuner:
             plan.target.machine,
             plan.job.cache,
             candidate,
-            plan.sources[candidate.template],
+            plan.history.sources[candidate.template],
             outcome,
             round(time.time(), 3),
             round(self.elapsed_s, 3),
@@ -192,6 +198,7 @@ class Tuner:
             effective=plan.templates[candidate.template].effective,
             rivals=tuple(plan.templates) if kind == "best" else (),
             exhausted=self.exhausted,
+            generator=plan.history.generators[candidate.template],
         )
         log.append(self.settings.log, record.to_json())
         self.records.append(record)

@@ -11,7 +11,7 @@ import os
 import pickle
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -53,10 +53,10 @@ class Offer:
 def code_versions(target: Target) -> dict[str, str]:
     """The log names the coordinator's templates, so a host must have the same."""
     from tunecli.templates import templates
-    from tunecli.templates.base import source_hash
+    from tunecli.templates.base import generator_hash
 
-    sources = {name: source_hash(template) for name, template in templates(target.kind).items()}
-    return {"tunecli": __version__, **sources}
+    hashes = {name: generator_hash(template) for name, template in templates(target.kind).items()}
+    return {"tunecli": __version__, **hashes}
 
 
 # In the Dask worker.
@@ -163,6 +163,10 @@ def measure(
 ) -> Any:
     deadline = None if left_s is None else time.monotonic() + left_s
     return list(pool.measure(job, candidates, deadline=deadline, **options))
+
+
+def call(pool: "Measurer", function: Callable[..., Any], *args: Any) -> Any:
+    return pool.call(function, *args)
 
 
 def roofline(pool: "Measurer") -> dict[str, float] | None:

@@ -4,7 +4,7 @@ import logging
 import math
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from functools import partial
@@ -100,6 +100,9 @@ class Cluster(Measurer):
     ) -> tuple[dict[Candidate, Outcome], tuple[Candidate, Outcome] | None]:
         """All on one host, since even machines of one kind differ by more than finalists do."""
         return self._on_one_host(agent.race, job, candidates)
+
+    def call(self, function: Callable[..., Any], *args: Any) -> Any:
+        return self._on_one_host(agent.call, function, *args)
 
     def roofline(self) -> dict[str, float] | None:
         return self._on_one_host(agent.roofline)

@@ -142,7 +142,8 @@ def _causes(base: Result, new: Result) -> list[str]:
     if base.template and new.template and base.template != new.template:
         return [f"template: {base.template} → {new.template}"]
     notes = []
-    if base.source and new.source and base.source != new.source:
+    same_code = base.code is not None and base.code == new.code
+    if base.source and new.source and base.source != new.source and not same_code:
         notes.append("the template's source changed")
     if base.config and new.config and (knobs := differences(base.config, new.config)):
         notes.append("config: " + ", ".join(knobs))

@@ -64,7 +64,8 @@ class Cuda(Backend):
         image, resources = Image.build(program, target)
         if (spilled := resources["spill_bytes"]) and not getattr(program, "may_spill", False):
             raise Rejected(f"{spilled} bytes spill from {resources['registers']} registers")
-        code = hashlib.sha256((image.source + image.host).encode()).hexdigest()[:16]
+        made_from = f"{compiler.OPTIONS}{image.source}{image.host}"
+        code = hashlib.sha256(made_from.encode()).hexdigest()[:16]
         return Compiled(image, program.signature, code, resources)
 
     def listing(self, compiled: Compiled, form: str) -> str:

@@ -16,7 +16,7 @@ RESOURCES = {
     "shared_bytes": r"(\d+) bytes smem",
     "spill_bytes": r"(\d+) bytes spill stores",
 }
-_OPTIONS = ["-std=c++17", "--ptxas-options=-v", "-w"]
+OPTIONS = ["-std=c++17", "--ptxas-options=-v", "-w"]
 
 
 class CompileError(RuntimeError):
@@ -53,7 +53,7 @@ def _nvrtc(source: str, arch: str) -> tuple[bytes, str]:
     from cuda.pathfinder import find_nvidia_header_directory
 
     # NVRTC's cache would start the driver, and leave out the log.
-    options = [*_OPTIONS, f"-arch={arch}", "--no-cache"]
+    options = [*OPTIONS, f"-arch={arch}", "--no-cache"]
     if "#include" in source:
         folders = [find_nvidia_header_directory(part) for part in ("cudart", "cccl")]
         if not all(folders):
@@ -79,7 +79,7 @@ def _nvcc(source: str, arch: str) -> tuple[bytes, str]:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.cu").write_text(source)
         code = f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"
-        command = ["nvcc", "-cubin", *_OPTIONS, code, "kernel.cu"]
+        command = ["nvcc", "-cubin", *OPTIONS, code, "kernel.cu"]
         done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
         if done.returncode:
             raise CompileError(done.stderr)
