@@ -97,7 +97,8 @@ def _enter(name: str, job: Job, kernel: Any, shared: Path | None) -> Outcome:
     try:
         calls = tests.calls(kernel)
         _clocks[name] = _backend_clock(job.target, calls[0], job.cache)
-        return tests.check(calls)
+        # A baseline may date from before kernels were held to uneven data.
+        return tests.check(calls[: len(tests.cases)] if name == BASELINE else calls)
     except RuntimeError as error:
         return Outcome("run_error", message=_reason(error))
 

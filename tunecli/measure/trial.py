@@ -17,6 +17,7 @@ from tunecli.core.records import HEADROOM, Cache, Candidate, Outcome
 from tunecli.core.settings import Settings
 from tunecli.measure.oracle import Case, make_cases, poison
 from tunecli.measure.timing import take_samples
+from tunecli.measure.uneven import UnevenCase, uneven_case
 from tunecli.ops.base import Op
 from tunecli.targets.backend import Backend, Compiled, Rejected, backend_for
 from tunecli.templates import templates
@@ -30,6 +31,7 @@ _NUMPY_OFFSET = 16
 _SLOWEST_BYTES_PER_S = 2e7
 _HOPELESS_CALLS = 100  # of the leader, where a trial of a slow kernel makes about ten of its own
 _ROUNDING_LIMIT = 1e-3  # an error beyond this and ten tolerances is no longer rounding
+_UNGUARDED_TARGETS = ("cuda",)  # whose kernels are spared the test on uneven data
 
 
 @dataclass(frozen=True)
@@ -94,9 +96,18 @@ class Fixture:
         self.job, self.cases = job, make_cases(job.op)
 
     @cached_property
+    def uneven(self) -> UnevenCase | None:
+        if self.job.target.kind in _UNGUARDED_TARGETS:
+            return None
+        return uneven_case(self.job.op, self.cases[0].inputs, self.job.tolerance)
+
+    @cached_property
     def inputs(self) -> list[dict[str, Any]]:
-        upload = self.job.backend.upload
-        return [{k: upload(_placed(a)) for k, a in case.inputs.items()} for case in self.cases]
+        """Of each case, and last of the uneven one. What they share is placed only once."""
+        given = [case.inputs for case in (*self.cases, self.uneven) if case]
+        distinct = {id(array): array for arrays in given for array in arrays.values()}
+        placed = {key: self.job.backend.upload(_placed(a)) for key, a in distinct.items()}
+        return [{name: placed[id(array)] for name, array in arrays.items()} for arrays in given]
 
     @cached_property
     def outputs(self) -> list[Any]:
@@ -118,8 +129,14 @@ class Fixture:
         return list(map(call_with, self.inputs))
 
     def check(self, calls: list[Callable[[], Any]]) -> Outcome:
+        """The uneven case is left out if `calls` stops short of it."""
         errors = [self._error(index, case, calls[index]) for index, case in enumerate(self.cases)]
-        return self.job.judge(max(errors))
+        outcome = self.job.judge(max(errors))
+        if outcome.status == "ok" and self.uneven and len(calls) > len(self.cases):
+            calls[-1]()
+            if fault := self.uneven.fault(self.job.backend.download(self.outputs[0])):
+                return Outcome("wrong", message=f"on uneven data, {fault}")
+        return outcome
 
     def _error(self, index: int, case: Case, call: Callable[[], Any]) -> float:
         backend = self.job.backend
@@ -148,7 +165,9 @@ def fixture(job: Job) -> Fixture:
 
 def prepare(job: Job) -> None:
     """Compute the reference and touch the outputs' pages now, so that no candidate is charged."""
-    for out in fixture(job).outputs:
+    tests = fixture(job)
+    _ = tests.uneven
+    for out in tests.outputs:
         job.backend.fill(out, 0)
 
 
@@ -242,7 +261,8 @@ def measure(
         with _stopwatch(seconds, "check"):
             calls = tests.calls(kernel)
             long = budget_ms and job.op.moved_bytes() > _UNCACHED_BYTES
-            outcome = tests.check([partial(clocked, call) for call in calls] if long else calls)
+            timed = [partial(clocked, call) for call in calls[: len(tests.cases)] if long]
+            outcome = tests.check([*timed, *calls[len(timed) :]])
         if outcome.status == "ok" and min(times_ms, default=0) > _LONG_MS:
             seconds["time"] = round(sum(times_ms) / 1e3, 4)
             seconds["check"] = round(seconds["check"] - seconds["time"], 4)
