@@ -25,6 +25,8 @@ extern "C" {
 #define MATHS(name) float name##f(float) noexcept; double name(double) noexcept;
 MATHS(exp) MATHS(erfc) MATHS(erf) MATHS(sqrt) MATHS(floor) MATHS(ceil) MATHS(fabs) MATHS(log)
 MATHS(exp2) MATHS(tanh) MATHS(round) MATHS(nearbyint) MATHS(trunc)
+MATHS(expm1) MATHS(log1p) MATHS(sin) MATHS(cos)
+float powf(float, float) noexcept; double pow(double, double) noexcept;
 
 extern dim3 threadIdx, blockIdx, blockDim, gridDim;
 extern uchar shared_memory[];

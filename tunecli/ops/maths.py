@@ -1,9 +1,10 @@
 """Arithmetic on TVM expressions, written once for a TE definition's scalars and for vectors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from tunecli.core.tensors import is_integer
@@ -20,6 +21,13 @@ def type_of(value: Expr) -> str:
     return str(_data_type(value)).partition("x")[0]
 
 
+def known(value: Expr) -> float | None:
+    """The number in every lane, if the value is a constant."""
+    if type(value).__name__ == "Broadcast":
+        value = value.value
+    return value.value if type(value).__name__ in ("FloatImm", "IntImm") else None
+
+
 class Maths:
     """Python's operators do the rest, but read a float as float32: pass others through `number`."""
 
@@ -32,8 +40,81 @@ class Maths:
         """Marks a value that is used twice. Templates that emit statements compute it once."""
         return value
 
+    def scoped(self, compute: Callable[["Maths"], Expr]) -> Expr:
+        """`compute(m)`, for an `m` whose `let` takes effect even inside a TE definition."""
+        inner = _BindingMaths()
+        result = compute(inner)
+        for variable, value in reversed(inner.bound):
+            result = self.tirx.Let(variable, value, result)
+        return result
+
+    # Elementary functions, of float32 or float64. On x86, vectors have their own.
+
+    def library(self, name: str, *args: Expr) -> Expr:
+        """A function of C's maths library, which CUDA has too."""
+        dtype = type_of(args[0])
+        return self.tirx.call_pure_extern(dtype, name if dtype == "float64" else f"{name}f", *args)
+
+    def exp(self, x: Expr) -> Expr:
+        return self.library("exp", x)
+
     def exp2(self, x: Expr) -> Expr:
-        return self.tirx.exp2(x)
+        return self.library("exp2", x)
+
+    def expm1(self, x: Expr) -> Expr:
+        """eˣ − 1, for x up to 0."""
+        return self.library("expm1", x)
+
+    def log(self, x: Expr) -> Expr:
+        return self.library("log", x)
+
+    def log1p(self, x: Expr) -> Expr:
+        """log(1 + x), for x from 0 to 1."""
+        return self.library("log1p", x)
+
+    def power(self, x: Expr, y: Expr) -> Expr:
+        return self.library("pow", x, y)
+
+    def sin(self, x: Expr) -> Expr:
+        return self.library("sin", x)
+
+    def cos(self, x: Expr) -> Expr:
+        return self.library("cos", x)
+
+    def tanh(self, x: Expr) -> Expr:
+        return self.library("tanh", x)
+
+    def erf(self, x: Expr) -> Expr:
+        return self.library("erf", x)
+
+    def normal_cdf(self, x: Expr) -> Expr:
+        return self.library("erfc", x * self.number(-math.sqrt(0.5), x)) * self.number(0.5, x)
+
+    def sqrt(self, x: Expr) -> Expr:
+        return self.tirx.sqrt(x)
+
+    def abs(self, x: Expr) -> Expr:
+        return self.select(x < 0, -x, x) if is_integer(type_of(x)) else self.tirx.abs(x)
+
+    def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
+        return a * b + c
+
+    def maximum(self, a: Expr, b: Expr) -> Expr:
+        """A NaN wins. Beside a constant, that is one instruction on x86."""
+        a, b = (b, a) if known(a) is not None else (a, b)
+        return self.select(self._or_nan(a < b, b), b, a)
+
+    def minimum(self, a: Expr, b: Expr) -> Expr:
+        a, b = (b, a) if known(a) is not None else (a, b)
+        return self.select(self._or_nan(a > b, b), b, a)
+
+    def _or_nan(self, condition: Expr, x: Expr) -> Expr:
+        number = known(x)
+        if is_integer(type_of(x)) or (number is not None and not math.isnan(number)):
+            return condition
+        return self.tirx.any(condition, self.tirx.isnan(x))
+
+    # Numbers, types and choices
 
     def alternating(self, x: Expr, n: Expr) -> Expr:
         """x·(−1)ⁿ, for a whole n of the same floating-point type."""
@@ -44,7 +125,17 @@ class Maths:
         dtype = like if isinstance(like, str) else type_of(like)
         if is_integer(dtype):
             return self.tirx.IntImm(dtype, int(value))
+        if dtype == "float32":
+            with np.errstate(over="ignore"):  # TVM refuses what would round to 0 or infinity
+                value = float(np.float32(value))
         return self.tirx.FloatImm(dtype, float(value))
+
+    def spread(self, *values: Expr, lanes: int = 1) -> list[Expr]:
+        """With scalars repeated into as many lanes as the widest has."""
+        lanes = max(lanes, *(_data_type(value).lanes for value in values))
+        return [
+            v if _data_type(v).lanes == lanes else self.tirx.Broadcast(v, lanes) for v in values
+        ]
 
     def cast(self, value: Expr, dtype: str) -> Expr:
         if isinstance(value, int | float):
@@ -62,11 +153,7 @@ class Maths:
             return yes if condition else no
         like = no if isinstance(yes, int | float) else yes
         values = [self.number(v, like) if isinstance(v, int | float) else v for v in (yes, no)]
-        lanes = max(_data_type(part).lanes for part in (condition, *values))
-        spread = (
-            v if _data_type(v).lanes == lanes else self.tirx.Broadcast(v, lanes) for v in values
-        )
-        return self.tirx.Select(condition, *spread)
+        return self.tirx.Select(condition, *self.spread(*values, lanes=_data_type(condition).lanes))
 
     def all(self, *conditions: Expr) -> Expr:
         unknown = [condition for condition in conditions if condition is not True]
@@ -101,7 +188,7 @@ class Maths:
         """The constant term comes first."""
         x, total = self.let(x), self.number(coefficients[-1], x)
         for coefficient in reversed(coefficients[:-1]):
-            total = total * x + self.number(coefficient, x)
+            total = self.fma(total, x, self.number(coefficient, x))
         return total
 
     def choose(self, index: Expr, options: Sequence[Expr]) -> Expr:
@@ -138,6 +225,34 @@ class Maths:
 
     def lowest(self, dtype: str) -> Expr:
         return self.tirx.min_value(dtype) if is_integer(dtype) else self.number(-math.inf, dtype)
+
+
+class _BindingMaths(Maths):
+    """Collects the variables of `Maths.scoped`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.bound: list[tuple[Expr, Expr]] = []
+
+    def let(self, value: Expr) -> Expr:
+        if isinstance(value, self.tirx.Var) or known(value) is not None:
+            return value
+        self.bound.append((self.tirx.Var("v", str(_data_type(value))), value))
+        return self.bound[-1][0]
+
+
+class StatementMaths(Maths):
+    """For templates that emit statements. `f` is their emitter."""
+
+    def __init__(self, f: Any) -> None:
+        super().__init__()
+        self.f = f
+
+    def let(self, value: Expr) -> Expr:
+        return value if known(value) is not None else self.f.let(value)
+
+    def scoped(self, compute: Callable[[Maths], Expr]) -> Expr:
+        return compute(self)
 
 
 def economised(series: Polynomial, terms: int, low: float, high: float) -> list[float]:

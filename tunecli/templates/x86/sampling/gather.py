@@ -20,9 +20,10 @@ from tunecli.ops.sampling.grid_sample import GridSample
 from tunecli.ops.sampling.interpolation import corners
 from tunecli.templates.tir import Expr, Memory, ravel, round_up
 from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.sampling.points import Sampler
-from tunecli.templates.x86.streaming.streams import Streaming, VectorMaths, weighted
+from tunecli.templates.x86.streaming.streams import Streaming, weighted
 
 
 class Gatherer(Sampler):

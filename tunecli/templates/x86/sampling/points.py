@@ -19,9 +19,10 @@ from tunecli.ops.sampling.interpolation import corners
 from tunecli.ops.sampling.points import Operand, Sample
 from tunecli.templates.tir import Expr, ceil_div, lane_count, ravel, round_up
 from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.sampling.pixels import Block, PixelStream
-from tunecli.templates.x86.streaming.streams import Streaming, VectorMaths, counting
+from tunecli.templates.x86.streaming.streams import Streaming, counting
 
 
 class Sampler(PixelStream):

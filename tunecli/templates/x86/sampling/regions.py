@@ -13,8 +13,9 @@ from tunecli.core.space import Config
 from tunecli.ops.sampling.roi import Regions, RoiAlign, RoiPool
 from tunecli.templates.tir import Expr, Memory, ceil_div
 from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.sampling.pixels import Block, PixelStream
-from tunecli.templates.x86.streaming.streams import Streaming, VectorMaths
+from tunecli.templates.x86.streaming.streams import Streaming
 
 
 class _Pooler(PixelStream):

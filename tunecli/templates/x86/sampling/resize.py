@@ -16,12 +16,12 @@ from tunecli.ops.sampling.interpolation import Tap, corners
 from tunecli.ops.sampling.resize import Resampling
 from tunecli.templates.tir import Expr, Memory, Variable, ceil_div, ravel, round_up, scalar_type
 from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.emit.multiply import unrolled
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.streams import (
     Stream,
     Streaming,
-    VectorMaths,
     counting,
     planes,
     sweep,

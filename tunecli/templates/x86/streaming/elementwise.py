@@ -16,11 +16,11 @@ from tunecli.ops.tensor.elementwise import Elementwise
 from tunecli.ops.vision.multibox import MultiboxDecode, MultiboxPrior, clipped
 from tunecli.templates.tir import Expr, Memory, ceil_div
 from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.streams import (
     Stream,
     Streaming,
-    VectorMaths,
     add_prefetch,
     constants,
     sweep,

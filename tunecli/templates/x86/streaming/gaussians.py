@@ -10,9 +10,10 @@ from tunecli.core.space import Config, Space
 from tunecli.ops.vision.gaussian_map import GaussianMap
 from tunecli.templates.tir import Expr, ceil_div
 from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.emit.multiply import RegisterTile
 from tunecli.templates.x86.emit.vector import Lanes
-from tunecli.templates.x86.streaming.streams import Stream, Streaming, VectorMaths, counting
+from tunecli.templates.x86.streaming.streams import Stream, Streaming, counting
 
 # In σ. Beyond it lies 2⁻⁵⁰ of the peak, and the product of two tails would be a slow denormal.
 _REACH = 8.3

@@ -9,7 +9,8 @@ from tunecli.core.tensors import is_integer
 from tunecli.ops.tensor.pooling import MaxPool, MaxPoolBackward
 from tunecli.templates.tir import Expr, ceil_div, lane_count, ravel
 from tunecli.templates.x86.emit.frame import Function
-from tunecli.templates.x86.streaming.streams import Streaming, VectorMaths, counting, sweep
+from tunecli.templates.x86.emit.maths import VectorMaths
+from tunecli.templates.x86.streaming.streams import Streaming, counting, sweep
 from tunecli.templates.x86.streaming.windows import Windowed
 
 Binary = Callable[[Expr, Expr], Expr]

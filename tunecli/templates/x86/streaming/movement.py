@@ -15,9 +15,10 @@ from tunecli.core.tensors import ITEM_BYTES, numpy_dtype
 from tunecli.ops.tensor.movement import Movement, Run
 from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.emit.frame import Function
+from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.lines import MOST_PIXELS, NOTHING, Line
-from tunecli.templates.x86.streaming.streams import Stream, Streaming, VectorMaths, planes, sweep
+from tunecli.templates.x86.streaming.streams import Stream, Streaming, planes, sweep
 
 # Elements move as plain bits. bfloat16 is how a view of 16-bit words is asked for.
 _BITS = {1: "uint8", 2: "bfloat16", 4: "int32", 8: "int64"}

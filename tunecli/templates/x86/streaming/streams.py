@@ -6,59 +6,17 @@ from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from numpy.polynomial import Polynomial
-
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.base import Op
-from tunecli.ops.maths import Maths, economised
 from tunecli.templates.base import Program, Template
 from tunecli.templates.step import Step
-from tunecli.templates.tir import Expr, Memory, lane_count, scalar_type
+from tunecli.templates.tir import Expr, Memory
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import LINE_BYTES, Frame, Function
 from tunecli.templates.x86.emit.multiply import unrolled
 from tunecli.templates.x86.emit.vector import Lanes, VectorEmitter
-
-_EXP2 = Polynomial([math.log(2) ** k / math.factorial(k) for k in range(12)])
-_SCALE = "llvm.x86.avx512.mask.scalef.ps.512"
-
-
-class VectorMaths(Maths):
-    """An operator's own expressions, emitted for whole vectors."""
-
-    def __init__(self, f: VectorEmitter) -> None:
-        super().__init__()
-        self.f = f
-
-    def let(self, value: Expr) -> Expr:
-        return self.f.let(value)
-
-    def exp2(self, x: Expr) -> Expr:
-        """Of float32, as 2ⁿ·2ʳ with n whole. It saturates at 0 and at infinity."""
-        f, width = self.f, lane_count(x)
-        scales = self.f.cpu.vector_bytes == 64 and width % 16 == 0
-        x = f.let(x)
-        if not scales:
-            x = f.let(self.select(x < -127, -127, x))
-            x = f.let(self.select(x > 128, 128, x))
-        n = f.let(self.rounded(x, "round"))
-        value = f.let(self.polynomial(x - n, economised(_EXP2, 6, -0.5, 0.5)))
-        if not scales:  # the sum leaves n + 127 in the lowest bits
-            return value * f.bits_as(f.bits_as(n + (2**23 + 127), "int32") << 23, "float32")
-        unmasked = f.const(-1, "int16"), f.const(4, "int32")  # and in the current rounding mode
-        parts = [
-            [f.shuffle([v], range(at, at + 16)) for v in (value, n)] for at in range(0, width, 16)
-        ]
-        return f.shuffle([f.intrinsic(_SCALE, a, b, a, *unmasked) for a, b in parts], range(width))
-
-    def alternating(self, x: Expr, n: Expr) -> Expr:
-        f = self.f
-        if scalar_type(x) != "float32":
-            return super().alternating(x, n)
-        whole = f.cast(self.tirx.min(f.intrinsic("llvm.fabs", n), 2.0**30), "int32")
-        return f.bits_as(f.bits_as(x, "int32") ^ (whole << 31), "float32")
 
 
 class Stream(Step):

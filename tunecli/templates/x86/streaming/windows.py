@@ -14,12 +14,12 @@ from tunecli.ops.conv.layer import Window
 from tunecli.ops.tensor.pooling import MaxPool, MaxPoolBackward
 from tunecli.templates.tir import Expr, Memory, Variable, ceil_div
 from tunecli.templates.x86.emit.frame import Function
+from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.lines import MOST_PIXELS, NOTHING, Line, Source, load_parts
 from tunecli.templates.x86.streaming.streams import (
     Stream,
     Streaming,
-    VectorMaths,
     add_prefetch,
     pairwise_sum,
     planes,
