@@ -1,5 +1,4 @@
 import copy
-import ctypes
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -243,24 +242,3 @@ def test_kept_results_are_not_overwritten(kernels):
     with ThreadPoolExecutor(2) as threads:
         results = [fast(x)[0] for x in inputs] + [y[0] for y in threads.map(fast, inputs)]
     torch.testing.assert_close(results, [model(x)[0] for x in inputs] * 2, rtol=1e-4, atol=1e-4)
-
-
-@pytest.mark.parametrize("count", [1, 3])
-def test_torchs_threads_are_parked_for_kernels_and_for_nothing_else(pair, monkeypatch, count):
-    model, fast = pair
-    parked = ctypes.CDLL(torch._C.__file__).omp_in_parallel
-    seen, launch, threads = [], Kernel.launch, torch.get_num_threads()
-    model.edge.register_forward_hook(lambda *_: seen.append(("torch", parked())))
-    torch.set_num_threads(count)
-    try:
-        assert_same(model, fast)
-        seen.clear()
-        monkeypatch.setattr(Kernel, "launch", lambda *a: (seen.append(parked()), launch(*a)))
-        assert_same(model, fast)
-        assert seen == [count > 1] * 3 + [("torch", 0)] * 2
-        monkeypatch.setattr(Kernel, "launch", lambda *a: 1 / 0)
-        with pytest.raises(ZeroDivisionError), torch.no_grad():
-            fast(X)
-        assert not parked() and torch.get_num_threads() == count
-    finally:
-        torch.set_num_threads(threads)

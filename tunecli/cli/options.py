@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tunecli.core.errors import InputError
-from tunecli.core.machine import require_platform
+from tunecli.core.machine import allowed_cpus, require_platform
 from tunecli.core.outputs import MANIFEST, check_outputs
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def warn_of_missing_log(settings: "Settings") -> None:
 
 def warn_of_too_many_threads(settings: "Settings") -> None:
     """For commands that time kernels."""
-    threads, cpus = settings.threads or 0, len(os.sched_getaffinity(0))
+    threads, cpus = settings.threads or 0, len(allowed_cpus())
     if threads > cpus and not settings.cluster:
         _warn("--threads %d is over the %d CPUs here, so the times will mislead", threads, cpus)
 

@@ -1,11 +1,14 @@
 """The hardware that kernels are built for, and what this process may use of it."""
 
 import contextlib
+import ctypes
 import math
 import os
 import platform
+import re
 import shutil
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -88,6 +91,9 @@ X86_FEATURES = {
     "avxvnni": "avx_vnni",
 }
 
+# With these, OpenMP pins threads to CPUs.
+BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+
 _CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 
@@ -147,19 +153,62 @@ def _siblings(cpu: int) -> str:
     return siblings.read_text() if siblings.exists() else str(cpu)
 
 
+@contextlib.contextmanager
+def unpinned() -> Iterator[None]:
+    """Meanwhile this thread has all the process's CPUs, and so has a process that it starts.
+
+    Told to bind, an OpenMP runtime pins the thread that loads it, as importing torch or xgboost
+    does. The CPUs that the thread had before are then that runtime's places.
+    """
+    if not any(name in os.environ for name in BINDING_VARIABLES):
+        yield
+        return
+    own = os.sched_getaffinity(0)
+    os.sched_setaffinity(0, own | _openmp_places())  # Linux drops those that we may not have
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, own)
+
+
+def allowed_cpus() -> set[int]:
+    """The logical CPUs that this process may run on."""
+    with unpinned():
+        return os.sched_getaffinity(0)
+
+
+def _openmp_places() -> set[int]:
+    """The CPUs in the places of all OpenMP runtimes that are loaded."""
+    cpus: set[int] = set()
+    maps = os.fsdecode(Path("/proc/self/maps").read_bytes())
+    for path in set(re.findall(r"/.*/lib[gi]?omp[^/\n]*\.so[.\d]*$", maps, re.MULTILINE)):
+        with contextlib.suppress(OSError, AttributeError):
+            openmp = ctypes.CDLL(path, os.RTLD_NOLOAD)
+            for place in range(openmp.omp_get_num_places()):
+                found = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+                openmp.omp_get_place_proc_ids(place, found)
+                cpus.update(found)
+    return cpus
+
+
 def physical_cores() -> list[list[int]]:
-    """The logical CPUs that this thread may run on, grouped by core."""
+    """The allowed CPUs, grouped by core."""
     cores: dict[str, list[int]] = {}
-    for cpu in sorted(os.sched_getaffinity(0)):
+    for cpu in sorted(allowed_cpus()):
         cores.setdefault(_siblings(cpu), []).append(cpu)
     return list(cores.values())
 
 
-def usable_cores() -> int:
-    """Physical cores that this process may use, after `taskset` and container quotas."""
+def usable_cpus() -> int:
+    """Logical CPUs that this process may keep busy, after `taskset` and container quotas."""
     quotas = _cgroup_values("cpu", "cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")
     limits = [int(quota) // int(period) for quota, period in quotas if quota.isdigit()]
-    return max(1, min([len(physical_cores()), *limits]))
+    return max(1, min([len(allowed_cpus()), *limits]))
+
+
+def usable_cores() -> int:
+    """The same, in physical cores."""
+    return min(len(physical_cores()), usable_cpus())
 
 
 def usable_memory_bytes() -> int:

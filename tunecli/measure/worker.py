@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tunecli.core.errors import InputError
+from tunecli.core.machine import BINDING_VARIABLES, unpinned
 from tunecli.core.records import Outcome, Status
 
 T = TypeVar("T")
@@ -75,14 +76,15 @@ class Worker:
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
         arguments = [str(theirs.fileno()), str(os.getpid()), *self._blocked]
         paths = os.pathsep.join(os.path.abspath(path) for path in sys.path)  # noqa: PTH100
-        with theirs:
+        inherited = {name: os.environ[name] for name in os.environ.keys() - set(BINDING_VARIABLES)}
+        with theirs, unpinned():
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {__name__} as w; w.serve()", *arguments],
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
                 pass_fds=[theirs.fileno()],
-                env=os.environ | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": paths} | self._env,
+                env=inherited | {"OPENBLAS_NUM_THREADS": "1", "PYTHONPATH": paths} | self._env,
                 start_new_session=True,  # Ctrl-C is for the parent to handle
             )
         self._connection = Connection(ours.detach())

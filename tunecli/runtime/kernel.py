@@ -8,8 +8,9 @@ import numpy as np
 
 from tunecli.core.errors import suggest
 from tunecli.core.tensors import Signature
-from tunecli.runtime.arrays import Slot, address, assign, dense_and_apart, overlap
-from tunecli.runtime.threads import allocate, current_cpu, pool
+from tunecli.runtime.arrays import Slot, address, assign, dense_and_apart, is_torch, overlap
+from tunecli.runtime.memory import allocate
+from tunecli.runtime.threads import run
 
 
 class Kernel:
@@ -42,13 +43,9 @@ class Kernel:
         return allocate(size)
 
     def launch(self, function: Any, arguments: Sequence[Any]) -> None:
-        threads, cpu, size, scratch = pool.state
-        if threads != self.threads or cpu != current_cpu() or size < self._scratch_bytes:
-            scratch = pool.prepare(self.threads, self._scratch_bytes)
-        if self._managed:
-            function(*arguments, scratch, self.threads)
-        else:
-            function(*arguments)
+        for_torch = type(arguments[0]) is not np.ndarray and is_torch(arguments[0])
+        scratch_bytes = self._scratch_bytes if self._managed else None
+        run(function, arguments, self.threads, scratch_bytes, for_torch)
 
 
 class BoundKernel:

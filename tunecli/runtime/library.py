@@ -51,13 +51,13 @@ def add_to_manifest(folder: Path, entries: dict[str, dict[str, Any]]) -> None:
 
 
 @cache
-def load_tvm_library(name: str) -> None:
+def load_tvm_library(name: str) -> ctypes.CDLL:
     """One of TVM's runtime libraries, without importing TVM and its compiler."""
     import tvm_ffi  # noqa: F401  (loads the library that the others link to)
 
     spec = importlib.util.find_spec("tvm")
     assert spec and spec.origin
-    ctypes.CDLL(str(Path(spec.origin).parent / "lib" / f"lib{name}.so"), ctypes.RTLD_GLOBAL)
+    return ctypes.CDLL(str(Path(spec.origin).parent / "lib" / f"lib{name}.so"), ctypes.RTLD_GLOBAL)
 
 
 def open_module(path: Path) -> Any:
@@ -65,6 +65,20 @@ def open_module(path: Path) -> Any:
 
     load_tvm_library("tvm_runtime")
     return tvm_ffi.load_module(path)
+
+
+def open_x86_module(path: Path) -> Any:
+    """A library whose parallel loops run on our pool. The first one supplies the pool's code."""
+    from tunecli.runtime.pool import ENTRY, pool
+
+    if not pool.call:
+        module = open_module(path)
+        if not module.implements_function(ENTRY):  # another version exported it
+            from tunecli.targets.x86_pool import pool_module
+
+            module = pool_module()
+        pool.install(module, load_tvm_library("tvm_runtime"))
+    return open_module(path)
 
 
 class Library(Mapping[str, "Kernel"]):
@@ -114,7 +128,7 @@ class Library(Mapping[str, "Kernel"]):
                 f"{', '.join(missing)}: tune it here, or export with --target x86:CPU"
             )
         threads = self._threads or min(machine["threads"], usable_cores())
-        return Kernel(open_module(path), Signature.from_json(entry["signature"]), threads)
+        return Kernel(open_x86_module(path), Signature.from_json(entry["signature"]), threads)
 
 
 def load(folder: str | os.PathLike[str], threads: int | None = None) -> Library:

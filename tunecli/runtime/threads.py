@@ -1,79 +1,89 @@
-"""TVM's thread pool and our scratch memory. Each Python thread has its own of both."""
+"""Running native code with the right threads and with scratch memory, for any caller."""
 
-import contextlib
 import ctypes
-import mmap
 import os
+import sys
 import threading
-from itertools import zip_longest
+from collections import deque
+from collections.abc import Sequence
+from functools import cache
+from pathlib import Path
 from typing import Any
 
-import numpy as np
-import tvm_ffi
+from tunecli.runtime.memory import allocate
+from tunecli.runtime.pool import address_of, pool
 
-from tunecli.core.machine import physical_cores
+_CALLS_TO_SETTLE = 16
+_FORKED_WITHOUT_EXEC = 0x40  # among a process's flags in /proc
 
-_HUGE_PAGE = 2 << 20
-_ONE_CORE_EACH = -2  # TVM's affinity mode in which the caller lists the CPUs
-current_cpu = ctypes.PyDLL(None).sched_getcpu
-
-# TVM's idle threads otherwise spin for a tenth of a second after every call.
-os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "5000")
+# Scratch that no call is using, with its size. What a burst of callers needed beyond this is freed.
+_spare_scratch: deque[tuple[int, Any]] = deque(maxlen=2 * (os.cpu_count() or 1))
 
 
-def allocate(size: int) -> Any:
-    """Aligned bytes as a TVM tensor, on huge pages if there are many.
+def run(
+    function: Any,
+    arguments: Sequence[Any],
+    threads: int,
+    scratch_bytes: int | None = None,
+    for_torch: bool = False,
+) -> None:
+    """Call a compiled function, so that all its parallel loops run on up to `threads` threads.
 
-    Huge pages spare TLB misses, and map evenly onto the sets of a physically indexed L2.
+    It may be one kernel or a whole model. With `scratch_bytes`, it gets two more arguments, as a
+    managed `Signature` has them: that much scratch, and the number of threads.
+
+    `for_torch` says that the caller works with torch's tensors. The call then keeps to
+    `torch.get_num_threads()`, and runs on torch's own threads, which would otherwise spin on the
+    cores that it needs.
     """
-    huge = size >= _HUGE_PAGE // 8
-    length = -(-size // _HUGE_PAGE) * _HUGE_PAGE + _HUGE_PAGE if huge else max(size, 1)
+    on_team = False
+    if for_torch:
+        threads = min(threads, sys.modules["torch"].get_num_threads())
+        on_team = threads > 1 and _caller.has_team()
+    if threads > pool.prepared_for:
+        pool.prepare(threads)
+    if scratch_bytes is None:
+        pool.call(function, threads, on_team, *arguments)
+        return
     try:
-        pages = mmap.mmap(-1, length, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
-    except OSError as error:
-        raise MemoryError(f"cannot allocate {size:,} bytes") from error
-    data = np.frombuffer(pages, np.uint8)
-    if huge:
-        with contextlib.suppress(OSError):  # the kernel may have been built without them
-            pages.madvise(mmap.MADV_HUGEPAGE)
-        data = data[-data.ctypes.data % _HUGE_PAGE :]
-    return tvm_ffi.from_dlpack(data[: max(size, 1)])
+        scratch = _spare_scratch.pop()
+    except IndexError:
+        scratch = -1, None
+    if scratch[0] < scratch_bytes:
+        scratch = scratch_bytes, allocate(scratch_bytes)
+    try:
+        pool.call(function, threads, on_team, *arguments, scratch[1], threads)
+    finally:
+        _spare_scratch.append(scratch)
 
 
-class _Pool(threading.local):
-    """Workers are pinned to the cores after the caller's, and follow when the caller moves.
+class _Caller(threading.local):
+    """OpenMP starts a team for each thread that asks, which a passing thread should not pay for."""
 
-    Left alone, Linux often wakes a worker on the caller's core and keeps both there for seconds.
-    """
+    def __init__(self) -> None:
+        is_main = threading.get_ident() == threading.main_thread().ident
+        self._calls_left = 0 if is_main else _CALLS_TO_SETTLE
 
-    # The number of threads, the caller's CPU, and the scratch memory's size and tensor. Every
-    # call reads them, and one thread-local lookup is quicker than four.
-    state: tuple[int, int, int, Any] = 0, 0, -1, None
-    forked = False
-
-    def prepare(self, threads: int, scratch_bytes: int) -> Any:
-        """Get set for a kernel, and give its scratch memory."""
-        place, (size, scratch) = (threads, current_cpu()), self.state[2:]
-        if place != self.state[:2]:
-            self._place(*place)
-        if scratch_bytes > size:
-            size, scratch = scratch_bytes, allocate(scratch_bytes)
-        self.state = *place, size, scratch
-        return scratch
-
-    def _place(self, threads: int, own: int) -> None:
-        cores = sorted(physical_cores(), key=lambda cpus: (own not in cpus, cpus[0] < own))
-        # TVM gives the caller all of these, so its affinity stays as it was.
-        cpus = [cpu for rank in zip_longest(*cores) for cpu in rank if cpu is not None]
-        configure = tvm_ffi.get_global_func("runtime.config_threadpool")
-        configure(_ONE_CORE_EACH, threads, [str(cpu) for cpu in cpus[: 1 if self.forked else None]])
-
-    def after_fork(self) -> None:
-        """The workers stay behind in the parent, so the child works alone and pins nothing."""
-        if self.state[0]:
-            self.forked, self.state = True, _Pool.state
-            os.environ["TVM_BIND_THREADS"] = "0"
+    def has_team(self) -> bool:
+        if self._calls_left:
+            self._calls_left -= 1
+            return False
+        return _find_openmp()
 
 
-pool = _Pool()
-os.register_at_fork(after_in_child=pool.after_fork)
+@cache
+def _find_openmp() -> bool:
+    """Tell the pool of torch's OpenMP. False if it has none, or its threads were lost in a fork."""
+    torch = sys.modules["torch"]
+    library = ctypes.CDLL(torch._C.__file__)  # finds the runtime that torch itself uses
+    try:
+        flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
+        pool.state.gomp_parallel = address_of(library.GOMP_parallel)
+        pool.state.omp_get_thread_num = address_of(library.omp_get_thread_num)
+    except (OSError, AttributeError):
+        return False
+    return torch.backends.openmp.is_available() and not flags & _FORKED_WITHOUT_EXEC
+
+
+_caller = _Caller()
+os.register_at_fork(after_in_child=_find_openmp.cache_clear)

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import tempfile
 import time
 from collections.abc import Callable
 from functools import cache
@@ -26,7 +27,10 @@ from tunecli.core.machine import (
 from tunecli.core.records import Cache
 from tunecli.core.tensors import Signature
 from tunecli.runtime.kernel import Kernel
+from tunecli.runtime.library import load_tvm_library
+from tunecli.runtime.pool import pool
 from tunecli.targets.backend import Backend, Compiled
+from tunecli.targets.x86_pool import pool_module
 from tunecli.templates.base import Program
 from tunecli.templates.x86.emit.frame import PIPELINE, cache_sweep
 
@@ -83,6 +87,7 @@ class X86(Backend):
         llvm = _llvm_target(target, program.pipeline == PIPELINE)
         module = tvm.tirx.build(program.module, llvm, program.pipeline)
         if target.runnable:
+            pool.install(pool_module(), load_tvm_library("tvm_runtime"))
             module.get_function("main")  # machine code is made now, while others build too
         source = re.sub(r'!"0x[0-9a-f]+', "", module.inspect_source("ll"))  # names from addresses
         code = hashlib.sha256(f"{program.signature}{llvm}{source}".encode()).hexdigest()[:16]
@@ -92,7 +97,9 @@ class X86(Backend):
         return compiled.module.inspect_source("asm" if form == "asm" else "ll")
 
     def save(self, compiled: Compiled, target: Cpu, path: Path) -> dict[str, Any]:
-        link(compiled.module, path)
+        with tempfile.NamedTemporaryFile(suffix=".o") as pool_object:
+            pool_module().write_to_file(pool_object.name)
+            link(compiled.module, path, pool_object.name)
         return {"features": sorted(target.features)}
 
     def kernel(self, compiled: Compiled, target: Cpu) -> Kernel:

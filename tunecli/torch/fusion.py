@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import fx, nn
 
 from tunecli.torch.layer import CONVOLUTIONS, Layer, obstacle
-from tunecli.torch.parking import team
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _SUMS = (operator.add, torch.add, "add", "add_")
@@ -33,7 +32,6 @@ def hooked(module: Any) -> bool:
 class _Fuser:
     def __init__(self, traced: fx.GraphModule, values: dict[fx.Node, Any]) -> None:
         self.traced, self.values = traced, values
-        self.fused: list[fx.Node] = []
 
     def module(self, node: fx.Node) -> Any:
         return self.traced.get_submodule(node.target) if node.op == "call_module" else None
@@ -90,7 +88,6 @@ class _Fuser:
         with self.traced.graph.inserting_before(node):
             inputs = node.args[0], *filter(None, [addend])
             fused = self.traced.graph.call_function(_runner(layer), inputs)
-        self.fused.append(fused)
         self.values[fused] = self.values[run[-1]]
         run[-1].replace_all_uses_with(fused)
         for absorbed in reversed(run):
@@ -107,10 +104,6 @@ class _Fuser:
                     with self.traced.graph.inserting_before(node):
                         dense = self.traced.graph.call_method("contiguous", (source,))
                     node.replace_input_with(source, dense)
-
-
-def _wake_torch() -> None:
-    team.wake()
 
 
 def _runner(layer: Layer) -> Callable[..., Any]:
@@ -135,8 +128,5 @@ def fuse(
             layers.append(fuser.fuse(node, name))
     for node in list(traced.graph.nodes):
         fuser.restore_strides(node)
-    for last in [node for node in fuser.fused if node.next not in fuser.fused]:
-        with traced.graph.inserting_after(last):
-            traced.graph.call_function(_wake_torch)
     traced.recompile()
     return layers, left_out

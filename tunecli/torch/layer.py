@@ -10,10 +10,9 @@ from torch import nn
 
 from tunecli.ops.workload import Workload
 from tunecli.runtime.kernel import Kernel
-from tunecli.runtime.threads import allocate
+from tunecli.runtime.memory import allocate
 from tunecli.spec.workloads import MAX_NAME, workload_from
 from tunecli.spec.writing import one_line
-from tunecli.torch.parking import team
 from tunecli.torch.watching import Values, holders
 
 CONVOLUTIONS = (
@@ -95,20 +94,16 @@ class Layer:
         return self._bound
 
     def run(self, x: Any, *residual: Any) -> Any:
-        """Leaves torch's threads parked, for the next layer."""
         if self._bound is None:
-            team.wake()
             y = self.norm(self.conv(x)) if self.norm else self.conv(x)
             y = self._activate(y + residual[0] if residual else y)
             return y.permute(self._last).contiguous().permute(self._first)
         values, bound = self._bound
         if not values.hold():
-            team.wake()
             _, bound = self._bind()
         inputs = [tensor.permute(self._last).contiguous() for tensor in (x, *residual)]
         storage = self._buffers.storage(self._size)
         out = x.new_empty(0).set_(storage, 0, self._output.shape)
-        team.park()
         return bound(*inputs, out=out).permute(self._first)
 
 

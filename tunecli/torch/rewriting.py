@@ -17,7 +17,6 @@ from torch.utils._pytree import tree_leaves
 from tunecli.core.errors import InputError
 from tunecli.torch.fusion import fuse, hooked
 from tunecli.torch.layer import Layer
-from tunecli.torch.parking import team
 from tunecli.torch.watching import Structure
 
 _AGREEMENT = 1e-3  # of a traced part with its module: a wrong trace is further off than rounding
@@ -71,10 +70,7 @@ class _Switch:
         graph = None if named else self._graphs.get(_kinds(args))
         if graph is None or transformed() or needs_gradients(chain(args, self._weights)):
             return self._own(*args, **named)
-        try:
-            return graph(args)
-        finally:
-            team.wake()
+        return graph(args)
 
 
 def needs_gradients(tensors: Any) -> bool:

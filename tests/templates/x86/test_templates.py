@@ -19,7 +19,7 @@ from tunecli.measure import trial
 from tunecli.measure.oracle import make_cases, poison
 from tunecli.ops.base import widened
 from tunecli.runtime.kernel import Kernel
-from tunecli.runtime.threads import pool
+from tunecli.runtime.threads import run
 from tunecli.spec.workloads import load_workloads
 from tunecli.templates import templates
 
@@ -179,9 +179,9 @@ class FencedKernel(Kernel):
         return tvm_ffi.from_dlpack(memory)
 
     def launch(self, function, arguments):
-        pool.prepare(self.threads, 0)
         scratch = self.allocate(self.signature.scratch_bytes(self.threads))
-        function(*arguments, *[scratch, self.threads] * self.signature.managed)
+        managed = [scratch, self.threads] if self.signature.managed else []
+        run(function, [*arguments, *managed], self.threads)
 
 
 @pytest.mark.parametrize("seed", range(SOAK))

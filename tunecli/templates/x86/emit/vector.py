@@ -12,7 +12,8 @@ import numpy as np
 from tunecli.core.machine import Cpu
 from tunecli.core.tensors import ITEM_BYTES, is_integer
 from tunecli.ops.conv.layer import sum_dtype
-from tunecli.templates.tir import Emitter, Expr, Memory, ceil_div, lane_count, scalar_type
+from tunecli.templates.tir import Expr, Memory, ceil_div, lane_count, scalar_type
+from tunecli.templates.x86.emit.system import SystemEmitter
 
 # TVM cannot spell LLVM's type `bfloat`, which this one instruction takes.
 _BFLOAT16_DOT = """
@@ -49,12 +50,6 @@ define {4} @{0}(i64 %at) {{
   ret {4} %value
 }}
 """
-_ADDRESS = """
-define i64 @address_as_number(ptr %pointer) {
-  %number = ptrtoint ptr %pointer to i64
-  ret i64 %number
-}
-"""
 
 
 def lanes_of(cpu: Cpu, dtype: str) -> int:
@@ -76,21 +71,10 @@ class Lanes:
         return known and self.count >= self.width and self.skip <= 0
 
 
-class VectorEmitter(Emitter):
+class VectorEmitter(SystemEmitter):
     def __init__(self, cpu: Cpu) -> None:
         super().__init__()
         self.cpu = cpu
-        self.imported: set[str] = set()  # LLVM IR that the function calls into
-
-    def function(self, name: str) -> Any:
-        function = super().function(name)
-        if not self.imported:
-            return function
-        from tvm.ir import StringImm
-
-        source = StringImm("".join(sorted(self.imported)))
-        body = self.tirx.AttrStmt(self.index(0), "pragma_import_llvm", source, function.body)
-        return function.with_body(body)
 
     # Values
 
@@ -124,12 +108,6 @@ class VectorEmitter(Emitter):
         escaped = "".join(f"\\{byte:02x}" for byte in data)
         self.imported.add(_TABLE.format(name, len(data), escaped, item, loaded))
         return lambda at: self.tirx.call_pure_extern(returns, name, self.index(at))
-
-    def address(self, memory: Memory) -> Expr:
-        """As int64."""
-        self.imported.add(_ADDRESS)
-        pointer = self.tirx.address_of(self.read(memory))
-        return self.tirx.call_pure_extern("int64", "address_as_number", pointer)
 
     def fma_in_place(self, a: Expr, b: Expr, total: Expr) -> Expr:
         """Of whole float32 vectors, with the result in the register of `total`."""
