@@ -179,3 +179,20 @@ def test_a_torch_tensor_that_is_negated_lazily(plain):
     out = torch._neg_view(torch.empty(expected.shape))
     conv(torch._neg_view(torch.from_numpy(-x)), out=out)
     assert_close(out.resolve_neg(), expected)
+
+
+def test_autograd_learns_that_out_was_overwritten(plain):
+    torch = pytest.importorskip("torch")
+    conv, x, expected = plain
+    x, scale = torch.from_numpy(x), torch.ones(1, requires_grad=True)
+    for out in torch.ones(x.shape), torch.ones(2, *x.shape)[1], torch.ones(*x.shape, 2)[..., 0]:
+        loss = (out * scale).sum()
+        conv(x, out=out)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+    with pytest.raises(ValueError, match="out requires a gradient"):
+        conv(x, out=x * scale)
+    with torch.no_grad():
+        assert_close(conv(x, out=torch.nn.Parameter(x.clone())).detach(), expected)
+    with torch.inference_mode():
+        assert_close(conv(x, out=x.clone()), expected)

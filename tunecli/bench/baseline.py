@@ -8,7 +8,7 @@ from tunecli.core.errors import InputError
 from tunecli.core.machine import Target
 from tunecli.core.results import Result, Results, Timing
 from tunecli.report.regression.verdicts import Comparison, Judgement, differences, judge
-from tunecli.runtime.library import read_manifest
+from tunecli.runtime.manifest import read_manifest
 from tunecli.spec.workloads import named_by
 
 
@@ -60,7 +60,8 @@ class Baseline:
         names, keys = {r.name for r in results.results}, {r.key for r in results.results}
         for name, entry in self._entries.items():
             asked = not self._only or any(named_by(name, glob) for glob in self._only)
-            if asked and name not in names and entry["key"] not in keys:
+            gone = name not in names and entry["key"] not in keys
+            if asked and gone and not entry.get("renamed"):  # such a one was no longer wanted
                 judgements.append(judge(self._as_result(name, None), None, self.threshold, 1))
         if not any(result.baseline or result.status != "ok" for result in results.results):
             raise InputError(

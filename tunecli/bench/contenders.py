@@ -20,7 +20,8 @@ from tunecli.measure.trial import Fixture, Job
 from tunecli.peers import Peer
 from tunecli.peers.base import Unsupported, aligned
 from tunecli.peers.forms import allowances, forms
-from tunecli.runtime.library import add_to_manifest, load
+from tunecli.runtime.library import load
+from tunecli.runtime.manifest import add_to_manifest
 from tunecli.targets.backend import backend_for
 
 OURS, BASELINE = "tunecli", "baseline"

@@ -135,8 +135,9 @@ class Contest:
         timings = {OURS: _timing(outcome, *entered[len(peers) :])}
         if self.baseline:
             # Ours is exported too: the same kernel may be a tenth slower where the JIT puts it.
-            arena.alone(first, contenders.export_candidate, job, candidate, self.folder)
-            for role, kernel in (OURS, (self.folder, OURS)), (BASELINE, self.baseline):
+            exported = self.folder / job.key
+            arena.alone(first, contenders.export_candidate, job, candidate, exported)
+            for role, kernel in (OURS, (exported, OURS)), (BASELINE, self.baseline):
                 call = contenders.enter_export, role, job, *kernel
                 calls = [(w, (*call, None if w is first else shared)) for w in ours]
                 timings[role] = _timing(*arena.together(calls))

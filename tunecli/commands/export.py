@@ -1,6 +1,5 @@
 """Writing the best kernels as a folder that `tunecli.load` opens."""
 
-import hashlib
 import logging
 import tempfile
 from collections.abc import Sequence
@@ -9,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tunecli.core.errors import InputError
-from tunecli.core.outputs import write_whole
+from tunecli.core.outputs import MANIFEST
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.results import Result, Results
 from tunecli.core.settings import Settings
@@ -17,17 +16,17 @@ from tunecli.measure import trial
 from tunecli.measure.local import open_pool
 from tunecli.measure.pool import LocalPool
 from tunecli.ops.workload import Workload
-from tunecli.runtime.library import MANIFEST, add_to_manifest, read_manifest
+from tunecli.runtime.manifest import add_to_manifest, store_library, unchecked_entries
 from tunecli.tuning.plan import Plan, make_plans, new_results
 
 _PASSED = ("ok", "built")
-_TOLD = {"key", "template", "config", "source", "tuned", "error"}  # of a result, in the manifest
+_TOLD = {"template", "config", "source", "tuned", "error"}  # of a result, in the manifest
 
 
 def export(workloads: Sequence[Workload], settings: Settings, folder: Path) -> Results:
     """Each kernel is checked once more first. Others that the folder holds stay."""
     if (folder / MANIFEST).exists():
-        read_manifest(folder)  # one that is not ours is refused before any work
+        unchecked_entries(folder)  # one that is not ours is refused before any work
     results: list[Result] = []
     entries: dict[str, dict[str, Any]] = {}
     with open_pool(settings, workers=1) as pool:
@@ -66,9 +65,10 @@ def write_library(job: trial.Job, candidate: Candidate, folder: Path) -> dict[st
         except RuntimeError as error:
             raise InputError(f"the C compiler could not link the kernel: {error}") from error
         library = path.read_bytes()
-    digest = hashlib.sha256(library).hexdigest()
-    # Named by content: no user's text reaches a path, and a loaded one is never rewritten.
-    file = f"{job.key}-{digest[:12]}.so"
-    write_whole(folder / file, library, "export")
-    signature, machine = asdict(compiled.signature), vars(job.target.machine)
-    return needs | {"signature": signature, "file": file, "sha256": digest, "machine": machine}
+    entry = needs | {
+        "key": job.key,
+        "signature": asdict(compiled.signature),
+        "machine": vars(job.target.machine),
+        "workload": {"op": job.op.op},
+    }
+    return store_library(folder, library, entry)

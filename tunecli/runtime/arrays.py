@@ -128,6 +128,23 @@ def dense_and_apart(inputs: Sequence[Any], out: Any) -> bool:
     return out.is_contiguous() and not out.is_neg()
 
 
+def claim(out: Any) -> None:
+    """Tell autograd that these tensors are about to be overwritten, as torch's own `out=` does.
+
+    A backward pass that saved one of them then raises, where it would give a wrong gradient.
+    """
+    if (torch := sys.modules.get("torch")) is None:
+        return
+    for tensor in out if isinstance(out, (tuple, list)) else (out,):
+        if isinstance(tensor, torch.Tensor):
+            if tensor.requires_grad and torch.is_grad_enabled():
+                raise ValueError(
+                    "out requires a gradient, and a kernel records none: "
+                    "give another tensor, or call it under torch.no_grad()"
+                )
+            torch.autograd.graph.increment_version(tensor)
+
+
 def assign(out: Any, result: Any) -> None:
     if is_torch(out):
         out.copy_(result)

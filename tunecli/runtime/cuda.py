@@ -16,7 +16,7 @@ from tunecli.core.errors import InputError
 from tunecli.core.tensors import Signature, Tensor, numpy_dtype
 from tunecli.runtime.arrays import Slot, is_torch
 from tunecli.runtime.kernel import BoundKernel, Kernel
-from tunecli.runtime.library import load_tvm_library, open_module
+from tunecli.runtime.modules import load_tvm_library, open_module
 
 INSTALL = "install the cuda extra: pip install '.[cuda]' in tunecli's checkout"
 _ALIGNMENT = 16  # kernels load this many bytes at a time

@@ -8,7 +8,7 @@ import numpy as np
 
 from tunecli.core.errors import suggest
 from tunecli.core.tensors import Signature
-from tunecli.runtime.arrays import Slot, address, assign, dense_and_apart, is_torch, overlap
+from tunecli.runtime.arrays import Slot, address, assign, claim, dense_and_apart, is_torch, overlap
 from tunecli.runtime.memory import allocate
 from tunecli.runtime.threads import run
 
@@ -82,6 +82,8 @@ class BoundKernel:
         self._arity = len(self._slots) if plain and self._slots else -1
 
     def __call__(self, *args: Any, out: Any = None, **named: Any) -> Any:
+        if out is not None and type(out) is not np.ndarray:
+            claim(out)
         if len(args) == self._arity and not named:
             y = self._outputs[0].empty(args[0]) if out is None else out
             try:

@@ -27,7 +27,7 @@ from tunecli.core.machine import (
 from tunecli.core.records import Cache
 from tunecli.core.tensors import Signature
 from tunecli.runtime.kernel import Kernel
-from tunecli.runtime.library import load_tvm_library
+from tunecli.runtime.modules import load_tvm_library
 from tunecli.runtime.pool import pool
 from tunecli.targets.backend import Backend, Compiled
 from tunecli.targets.x86_pool import pool_module
