@@ -38,6 +38,17 @@ workloads:
   - {name: roi_align, op: roi_align, layout: NCHW, input: [2, 32, 25, 34], boxes: 16, size: 7, spatial_scale: 0.125, aligned: true}
   - {name: deformable_conv2d, op: deformable_conv2d, layout: NCHW, input: [1, 32, 14, 14], out_channels: 32, kernel: 3, padding: 1, mask: true, bias: true}
 
+  # Normalisation and reductions
+  - {name: instance_norm, op: instance_norm, layout: NDHWC, input: [1, 8, 8, 8, 32]}
+  - {name: group_norm, op: group_norm, layout: NCHW, input: [1, 32, 16, 16], groups: 8}
+  - {name: batch_norm, op: batch_norm, layout: NHWC, input: [1, 14, 14, 64]}
+  - {name: layer_norm, op: layer_norm, input: [1, 14, 14, 96], epsilon: 1.0e-6}
+  - {name: rms_norm, op: rms_norm, input: [30, 256]}
+  - {name: reduce, op: reduce, input: [4, 50, 96], axes: 1, method: sum}
+  - {name: global_avg_pool, op: global_avg_pool, layout: NHWC, input: [1, 7, 7, 576]}
+  - {name: global_max_pool, op: global_max_pool, layout: NCW, input: [2, 64, 100]}
+  - {name: softmax, op: softmax, input: [8, 1000]}
+
   # Elementwise, data movement and vision
   - {name: pad, op: pad, input: [1, 3, 64, 64], padding: [0, 0, 3, 3], mode: reflect}
   - {name: dilate, op: dilate, input: [1, 14, 14, 32], stride: [1, 2, 2, 1]}
@@ -50,6 +61,11 @@ workloads:
   - {name: quantize, op: quantize, layout: NHWC, input: [1, 28, 28, 32], per_channel: true, out_dtype: int8}
   - {name: box_blur, op: box_blur, layout: NHWC, input: [1, 60, 80, 3], kernel: 5}
   - {name: gaussian_map, op: gaussian_map, points: 40, size: [48, 64]}
+  - {name: avg_pool1d, op: avg_pool1d, layout: NCW, input: [1, 8, 400], kernel: 4, stride: 2, padding: 2}
+  - {name: avg_pool2d, op: avg_pool2d, layout: NHWC, input: [1, 17, 17, 32], kernel: 3, stride: 1, padding: 1, count_include_pad: false}
+  - {name: avg_pool3d, op: avg_pool3d, layout: NDHWC, input: [1, 8, 8, 8, 16], kernel: 2}
+  - {name: max_pool1d, op: max_pool1d, layout: NWC, input: [1, 200, 32], kernel: 3, return_indices: false}
+  - {name: max_pool3d, op: max_pool3d, layout: NDHWC, input: [1, 8, 12, 12, 16], kernel: 2, return_indices: false}
   - {name: max_pool2d, op: max_pool2d, layout: NCHW, input: [1, 16, 56, 56], kernel: 3, stride: 2, padding: 1}
   - {name: max_pool2d_backward, op: max_pool2d_backward, layout: NHWC, input: [1, 28, 28, 32], kernel: 3, stride: 2, padding: 1}
   - {name: multibox_prior, op: multibox_prior, grid: [19, 19], sizes: [0.2, 0.272], ratios: [1, 2, 0.5, 3, 0.333]}

@@ -20,7 +20,7 @@ CONV = {"op": "conv2d", "layout": "NHWC", "input": [1, 9, 8, 16], "out_channels"
 # The files in ops/ whose operators some peer has. Any other must be reported as unsupported.
 OFFERED = (
     "chain forward gradient crop deformable elementwise grid_sample matmul movement pooling "
-    "resize roi"
+    "norms reduction resize roi"
 ).split()
 ONNX_ONLY = {"crop_and_resize", "roi_pool", "roi_align", "deformable_conv2d"}
 TORCH_ONLY = ("backward_weight", "_backward", "dilate", "strided_set", "sinc")

@@ -79,8 +79,8 @@ class Laid:
         return self.parts(self.input)[2]  # type: ignore[attr-defined]
 
 
-class Image(Laid, Shaped):
-    """An operator on a batch of images or volumes that treats every channel alike."""
+class AnyImage(Laid, Shaped):
+    """An operator on a batch of signals, images or volumes, as its layout says."""
 
     layout: Layout = Field(description="of the input and the output")
     input: Sizes = Field(description="the input's shape, in the order of layout")
@@ -92,11 +92,19 @@ class Image(Laid, Shaped):
 
     @property
     def rank(self) -> int:
-        return 3 if "3d" in self.op else 2
+        return len(self.layout) - 2
 
     @property
     def channels(self) -> int:
         return self.parts(self.input)[1]
+
+
+class Image(AnyImage):
+    """An operator that treats every channel alike, and whose name gives its rank."""
+
+    @property
+    def rank(self) -> int:
+        return 1 if "1d" in self.op else 3 if "3d" in self.op else 2
 
     @property
     def out_batch(self) -> int:

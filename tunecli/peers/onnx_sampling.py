@@ -12,7 +12,7 @@ from tunecli.ops.sampling.resize import Resampling
 from tunecli.ops.sampling.roi import RoiAlign, RoiPool
 from tunecli.ops.tensor.elementwise import Prelu, Quantize, Round
 from tunecli.ops.tensor.movement import Pad
-from tunecli.ops.tensor.pooling import BoxBlur, MaxPool
+from tunecli.ops.tensor.pooling import AveragePool, BoxBlur, MaxPool
 from tunecli.peers.base import Unsupported
 from tunecli.peers.forms import by_size, weight_form
 from tunecli.peers.onnx_graph import ABSENT, MICROSOFT, Graph, Value, build, flat_pads, window
@@ -105,6 +105,12 @@ def _max_pool(op: MaxPool, g: Graph) -> Sequence[Value]:
     y, flat = g.node("MaxPool", x, outputs=2, **how)
     within_image = g.node("Mod", flat, np.array(math.prod(op.in_size)))
     return [g.in_layout(value, op.layout) for value in (y, within_image)]
+
+
+@build.register
+def _average_pool(op: AveragePool, g: Graph) -> Sequence[Value]:
+    how = window(op) | {"ceil_mode": op.ceil_mode, "count_include_pad": op.count_include_pad}
+    return [g.in_layout(g.node("AveragePool", g.image("input", op.layout), **how), op.layout)]
 
 
 @build.register

@@ -12,7 +12,7 @@ from tunecli.ops.sampling.interpolation import CUBIC_A
 from tunecli.ops.sampling.resize import Resampling
 from tunecli.ops.tensor.elementwise import Prelu, Quantize, ReluBackward, Round, Sinc, SincBackward
 from tunecli.ops.tensor.movement import Dilate, Pad, StridedSet
-from tunecli.ops.tensor.pooling import BoxBlur, MaxPool, MaxPoolBackward, Pooling
+from tunecli.ops.tensor.pooling import AveragePool, BoxBlur, MaxPool, MaxPoolBackward, Pooling
 from tunecli.peers.base import Unsupported
 from tunecli.peers.forms import by_size, pads
 from tunecli.peers.torch_graph import Call, Tensors, eager, image, in_layout, in_order
@@ -57,8 +57,17 @@ def _window(op: Pooling) -> tuple[Any, ...]:
 
 @eager.register
 def _max_pool(op: MaxPool, t: Tensors) -> Call:
-    pool = aten.max_pool2d_with_indices.default if op.return_indices else torch.max_pool2d
+    pool = getattr(aten, f"{op.op}_with_indices") if op.return_indices else getattr(torch, op.op)
     return in_layout(partial(pool, image(t["input"], op.layout), *_window(op)), op.layout)
+
+
+@eager.register
+def _average_pool(op: AveragePool, t: Tensors) -> Call:
+    *window, dilation, ceil_mode = _window(op)
+    if max(dilation) > 1:
+        raise Unsupported("PyTorch's average pools have no dilation")
+    x, pool = image(t["input"], op.layout), getattr(F, op.op)
+    return in_layout(partial(pool, x, *window, ceil_mode, op.count_include_pad), op.layout)
 
 
 @eager.register

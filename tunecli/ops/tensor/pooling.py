@@ -1,5 +1,6 @@
-"""Sliding windows without weights: the maximum, its gradient, and the mean."""
+"""Sliding windows without weights, of any rank: the maximum, its gradient, and the mean."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -14,13 +15,15 @@ from tunecli.ops.conv.definition import input_of
 from tunecli.ops.conv.layer import Window
 from tunecli.ops.conv.reference import channels_last, in_layout
 from tunecli.ops.conv.shape import Padding
-from tunecli.ops.fields import Sizes, per_axis, sides
+from tunecli.ops.fields import Sizes, per_axis, sides, spatial_letters
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.shaped import Floating, Image
 
+LONGEST_NARROW_SUM = 128  # terms; more are added in float64
+
 
 class Pooling(Image):
-    kernel: Sizes = Field(description="one number, or the height and the width")
+    kernel: Sizes = Field(description="one number, or one per spatial axis")
     stride: Sizes | None = Field(None, description="default: the kernel, as in PyTorch")
     dilation: Sizes = Field((1,), description="one number, or one per spatial axis")
     padding: Padding = Field(((0,),), description="as for a convolution; it never wins")
@@ -30,17 +33,16 @@ class Pooling(Image):
     def _settle_windows(self) -> Self:
         self._settle(stride=self.kernel if self.stride is None else self.stride)
         for key in "kernel", "stride", "dilation":
-            self._settle(**{key: per_axis(key, getattr(self, key), 2)})
+            self._settle(**{key: per_axis(key, getattr(self, key), self.rank)})
         pairs = []
         for size, reach, stride in self._spans():
             total = 0 if self.padding == "valid" else max(reach - (size - 1) % stride - 1, 0)
             pairs.append(
                 (total // 2, total - total // 2)[:: -1 if self.padding == "same_lower" else 1]
             )
-        self._settle(
-            padding=tuple(pairs) if isinstance(self.padding, str) else sides(self.padding, 2)
-        )
-        for letter, w in zip("HW", self.windows, strict=True):
+        named = isinstance(self.padding, str)
+        self._settle(padding=tuple(pairs) if named else sides(self.padding, self.rank))
+        for letter, w in zip(spatial_letters(self.rank), self.windows, strict=True):
             if w.out < 1:
                 raise KeyProblem("kernel", f"is larger than the input along {letter}; pad more")
             starts = range(-w.before, min(w.out * w.stride - w.before, 0), w.stride)
@@ -73,15 +75,29 @@ class Pooling(Image):
     def _taps(self) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """For each tap, its flat index in the image at each output, and whether it is inside."""
         for tap in np.ndindex(*self.kernel):
-            y, x = np.ix_(
+            places = np.ix_(
                 *(
                     np.arange(w.out) * w.stride + t * w.dilation - w.before
                     for w, t in zip(self.windows, tap, strict=True)
                 )
             )
-            height, width = self.in_size
-            inside = (y >= 0) & (y < height) & (x >= 0) & (x < width)
-            yield np.where(inside, y * width + x, 0), inside[..., None]
+            flat, inside = np.zeros((), int), np.ones((), bool)
+            for place, size in zip(places, self.in_size, strict=True):
+                flat, inside = flat * size + place, inside & (place >= 0) & (place < size)
+            yield np.where(inside, flat, 0), inside[..., None]
+
+    def _term(self, x: Any, at: Sequence[Expr]) -> tuple[list[Any], Expr, Expr, Expr]:
+        """In TE, an output's taps; whether one is inside the image; its value; its flat index."""
+        from tvm import te
+
+        m, (n, c, outs) = Maths(), self.parts(at)
+        taps = [te.reduce_axis((0, extent)) for extent in self.kernel]
+        places, tests = zip(*map(input_of, self.windows, outs, taps), strict=True)
+        flat = m.cast(places[0], "int64")
+        for place, size in zip(places[1:], self.in_size[1:], strict=True):
+            flat = flat * size + place
+        inside = m.all(*itertools.chain(*tests))
+        return taps, inside, m.cast(x[self.ordered(n, c, places)], self.wide), flat
 
     def _maxima(self, array: np.ndarray) -> list[np.ndarray]:
         """The values and their indices."""
@@ -96,14 +112,13 @@ class Pooling(Image):
 
 
 class MaxPool(Pooling):
-    """PyTorch's max_pool2d and ONNX's MaxPool. Tensors: `input`, `output`, `indices` (int64).
+    """PyTorch's max pools and ONNX's MaxPool. Tensors: `input`, `output`, `indices` (int64).
 
-    An index is y × width + x within its own image and channel, as in PyTorch: that of the first
-    maximum, or of the last NaN. Unsupported from ONNX: `storage_order`, and a `kernel` of three
-    axes.
+    An index is flat within its own image and channel (in 2-D, y × width + x), as in PyTorch: that
+    of the first maximum, or of the last NaN. Unsupported from ONNX: `storage_order`.
     """
 
-    names = ("max_pool2d",)
+    names = ("max_pool1d", "max_pool2d", "max_pool3d")
 
     return_indices: bool = Field(True, description="false leaves out the second output")
 
@@ -129,21 +144,13 @@ class MaxPool(Pooling):
 
         m = Maths()
 
-        def window(at: Sequence[Expr]) -> tuple[list[Any], Expr, Expr, Expr]:
-            n, c, outs = self.parts(at)
-            taps = [te.reduce_axis((0, extent)) for extent in self.kernel]
-            (y, x), tests = zip(*map(input_of, self.windows, outs, taps), strict=True)
-            value = m.cast(tensors["input"][self.ordered(n, c, (y, x))], self.wide)
-            flat = m.cast(y, "int64") * self.in_size[1] + x
-            return taps, m.all(*tests[0], *tests[1]), value, flat
-
         def largest(*at: Expr) -> Expr:
-            taps, inside, value, _ = window(at)
+            taps, inside, value, _ = self._term(tensors["input"], at)
             return m.largest(m.guarded(inside, value, m.lowest(self.wide)), taps, keep_nan=True)
 
         def first(*at: Expr) -> Expr:
             """A NaN's index is stored negated, so that the last of them is the least."""
-            taps, inside, value, flat = window(at)
+            taps, inside, value, flat = self._term(tensors["input"], at)
             key = m.select(m.equal(value, m.cast(output[at], self.wide)), flat, 2**62)
             if not is_integer(self.dtype):
                 key = m.select(m.tirx.isnan(value), -1 - flat, key)
@@ -154,6 +161,64 @@ class MaxPool(Pooling):
         keys = te.compute(self.out_shape, first, "keys")
         indices = te.compute(self.out_shape, lambda *at: te.max(keys[at], -1 - keys[at]), "indices")
         return [output, indices][: 1 + self.return_indices]
+
+
+class AveragePool(Pooling):
+    """PyTorch's average pools and ONNX's AveragePool. Tensors: `input`, `output`.
+
+    What a window of `ceil_mode` holds beyond the padding never counts.
+    """
+
+    names = ("avg_pool1d", "avg_pool2d", "avg_pool3d")
+
+    dtype: Floating = Field("float32", description="of the input and the output")
+    padding: Padding = Field(((0,),), description="as for a convolution")
+    count_include_pad: bool = Field(True, description="the padding's zeros count in the mean")
+
+    def counted(self) -> list[tuple[int, int]]:
+        """For each axis, the range of the places that count."""
+        pads = [map(int, pair) if self.count_include_pad else (0, 0) for pair in self.padding]
+        pairs = zip(self.in_size, pads, strict=True)
+        return [(-before, size + after) for size, (before, after) in pairs]
+
+    def reference(self, arrays: Arrays) -> Sequence[np.ndarray]:
+        x = channels_last(arrays["input"], self.layout).reshape(self.input[0], -1, self.channels)
+        sums = sum(np.where(inside, x[:, flat], 0) for flat, inside in self._taps())
+        counts = np.ones(())
+        for w, (low, high) in zip(self.windows, self.counted(), strict=True):
+            starts = np.arange(w.out)[:, None] * w.stride - w.before
+            places = starts + np.arange(w.kernel) * w.dilation
+            counts = np.multiply.outer(counts, ((places >= low) & (places < high)).sum(1))
+        return [in_layout(sums / counts[..., None], self.layout)]
+
+    def define(self, tensors: dict[str, Any]) -> Sequence[Any]:
+        from tvm import te
+
+        m = Maths()
+        dtype = "float64" if math.prod(self.kernel) > LONGEST_NARROW_SUM else self.wide
+
+        def total(*at: Expr) -> Expr:
+            taps, inside, value, _ = self._term(tensors["input"], at)
+            return te.sum(m.guarded(inside, m.cast(value, dtype), 0), axis=taps)
+
+        def mean(*at: Expr) -> Expr:
+            count: Expr = 1
+            for w, out, bounds in zip(self.windows, self.parts(at)[2], self.counted(), strict=True):
+                first, last = taps_within(m, w, out, *bounds)
+                count *= last - first
+            return m.cast(sums[at] / m.cast(count, dtype), self.dtype)
+
+        sums = te.compute(self.out_shape, total, "sums")
+        return [te.compute(self.out_shape, mean, "output")]
+
+
+def taps_within(m: Maths, w: Window, out: Expr, low: int, high: int) -> tuple[Expr, Expr]:
+    """The range of an output's taps that fall from `low` up to `high`. `out` is an expression."""
+    start = out * w.stride - w.before
+    first = m.tirx.max(-((start - low) // w.dilation), 0) if -w.before < low else 0
+    if w.size + w.after <= high:
+        return first, w.kernel
+    return first, m.tirx.min(-((start - high) // w.dilation), w.kernel)
 
 
 class MaxPoolBackward(Pooling):

@@ -28,6 +28,8 @@ class Scan(Windowed):
 
     @classmethod
     def declines(cls, op: MaxPool, cpu: Cpu) -> str | None:
+        if op.rank == 3:
+            return "it is for one or two spatial axes"
         plan = cls(op, cpu, {})
         padded = any(w.before or w.after > 0 for w in op.windows)
         if plan.run_length > 1 or plan.across.dilation > 1 or plan.length < 4 or padded:
@@ -124,7 +126,7 @@ class Scatter(Windowed):
 
 class ScanTemplate(Streaming):
     name, step = "x86.scan", Scan
-    computes, purpose = MaxPool, "max_pool2d"
+    computes, purpose = MaxPool, "max pools"
 
 
 class ScatterTemplate(Streaming):

@@ -35,11 +35,13 @@ class Windowed(Stream):
         self.run_length = op.channels if op.channels_last else 1
         self.images = op.input[0] * op.channels // self.run_length
         # An image of one column is the same memory, with the same indices, as one of one line.
-        column = op.in_size[1] == op.out_size[1] == 1
-        self.down, self.across = op.windows[:: -1 if column else 1]
+        column = op.in_size[-1] == op.out_size[-1] == 1
+        self.down, self.across = (Window(1, 1), *op.windows)[-2:][:: -1 if column else 1]
 
     @classmethod
     def declines(cls, op: Any, cpu: Cpu) -> str | None:
+        if op.rank == 3:
+            return "it is for one or two spatial axes"
         if max(op.kernel) > _WIDEST:
             return f"it unrolls windows of up to {_WIDEST} taps a side"
         plan = cls(op, cpu, {})
@@ -308,7 +310,7 @@ def _meetings(w: Window, strides: int) -> dict[int, list[int]]:
 
 class MaxPoolTemplate(Streaming):
     name, step = "x86.max_pool", Maximum
-    computes, purpose = MaxPool, "max_pool2d"
+    computes, purpose = MaxPool, "max pools"
 
 
 class RoutingTemplate(Streaming):
