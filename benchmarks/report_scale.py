@@ -45,7 +45,8 @@ def time_command(folder: Path, arguments: str) -> None:
     if status:
         sys.exit(f"tunecli {arguments} failed")
     seconds = time.perf_counter() - started
-    print(f"tunecli {arguments:36} {seconds:5.2f} s {usage.ru_maxrss / 1024:5.0f} MiB", flush=True)
+    cost = f"{usage.ru_utime + usage.ru_stime:5.2f} s of CPU, {usage.ru_maxrss / 1024:5.0f} MiB"
+    print(f"tunecli {arguments:36} {seconds:5.2f} s, {cost}", flush=True)
 
 
 def time_site(page_file: Path, chromium: str) -> None:
@@ -59,7 +60,7 @@ def time_site(page_file: Path, chromium: str) -> None:
         print(f"first plot: {time.perf_counter() - started:.2f} s")
         actions = {
             "opening a workload": "document.querySelectorAll('summary')[%d].click()",
-            "filtering": "byId('filter').value = 'layer%d'; filter()",
+            "filtering": "go({search: 'layer%d'})",
         }
         for label, action in actions.items():
             times = [page.evaluate(UNTIL_PAINTED, action % number) for number in range(1, 10)]

@@ -15,6 +15,11 @@ from tunecli.core.records import Candidate, Outcome, Record
 MACHINE = Machine("x86", "znver5", "Example CPU", 2, "0.27.0")
 START = 1_790_000_000
 PEERS = {"torch": 5.0, "onnxruntime": 7.0, "openvino": 5.5}
+PARTS = [  # of a whole model
+    {"name": "stem", "op": "conv2d", "ms": 3.0, "template": "x86.direct"},
+    {"name": "body", "op": "conv2d", "ms": 5.0, "template": "x86.winograd"},
+    {"name": "pick", "op": "TopK", "ms": 2.0, "host": True, "why": "no such operator"},
+]
 _CONV = {
     "op": "conv3d", "input": [1, 8, 28, 28, 128], "layout": "NDHWC", "out_channels": 128,
     "kernel": [3, 3, 3], "stride": [1, 1, 1], "dilation": [1, 1, 1], "groups": 1,

@@ -67,6 +67,7 @@ def command(
         processes or (_PROCESSES if json_path or baseline else 1),
         lambda result: click.echo(progress_line(result), err=True),
     )
+    results.only = list(only) or None
     try:
         comparison = base.compare(results) if base else None
     finally:  # the timings stand even if they cannot be compared

@@ -26,11 +26,11 @@ def command(
     skip_bad: bool,
 ) -> None:
     """Build a static site from a folder of `bench --json` files."""
-    from tunecli.report.dashboard.history import read_history
     from tunecli.report.dashboard.site import write_dashboard
+    from tunecli.report.dashboard.trends import read_overview
     from tunecli.spec.settings import load_settings
 
     if commit_url and not commit_url.startswith(("https://", "http://")):
         raise InputError(f"--commit-url must begin with https:// or http://, not {commit_url!r}")
     least = load_settings(config, {"threshold": threshold}).threshold
-    click.echo(write_dashboard(read_history(history, least, skip_bad), out, title, commit_url))
+    click.echo(write_dashboard(read_overview(history, least, skip_bad), out, title, commit_url))

@@ -24,7 +24,17 @@ _SUFFIXES = {
     ".htm": "html",
 }
 _TRACKERS = ("github-action-benchmark", "bencher-v1", "bencher")
-_TABLES = ("workloads", "totals", "peers", "templates", "knobs", "failures", "latest", "trials")
+_TABLES = (
+    "workloads",
+    "totals",
+    "peers",
+    "templates",
+    "knobs",
+    "failures",
+    "latest",
+    "parts",
+    "trials",
+)
 
 
 @click.command("report")

@@ -1,5 +1,6 @@
 """The file that `--json` writes, and that `compare` and `dashboard` read."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -74,6 +75,7 @@ class Results(_Open):
     cache: str = "warm"
     time: str | None = None  # ISO 8601, in UTC
     commit: str | None = None  # of the git checkout in which the command ran
+    only: list[str] | None = None  # the patterns of --only, with which a run is partial
     libraries: dict[str, str] | None = None  # versions by name
     roofline: dict[str, float] | None = None  # gflops and gbytes_per_s
     caveats: dict[str, str] | None = None  # by peer: where its setting differs from ours
@@ -105,3 +107,14 @@ def read_results(path: Path) -> Results:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise InputError(f"{path} is not a tunecli result: {where}: {first['msg']}") from None
+
+
+def seconds_of(results: Results, path: Path) -> float | None:
+    """When a run took place, in seconds since 1970."""
+    if not results.time:
+        return None
+    try:
+        moment = datetime.fromisoformat(results.time)
+    except ValueError:
+        raise InputError(f"{path}: the time {results.time!r} is not in ISO 8601") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

@@ -11,7 +11,7 @@ from rich.padding import Padding
 from rich.table import Table as Grid
 from rich.text import Text
 
-from tunecli.report.text import markdown, printable
+from tunecli.report.text import figure, markdown, printable
 
 _LEAST_TEXT_WIDTH = 14  # folded any narrower, a column of names is no longer readable
 _GAP = 2  # between columns
@@ -27,6 +27,18 @@ class Number:
 
     def __str__(self) -> str:
         return self.text
+
+
+def milliseconds(value: float) -> Number:
+    return Number(figure(value), value)
+
+
+def ratio(value: float) -> Number:
+    return Number(f"{value:.2f}×", value)
+
+
+def share(value: float) -> Number:
+    return Number("<0.1%" if 0 < value < 0.0005 else f"{value:.1%}", value, bar=True)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from plotly.offline import get_plotlyjs, get_plotlyjs_version
 
 from tunecli import __version__
-from tunecli.report.text import figure, printable
+from tunecli.report.text import counted, figure, percent, printable
 
 __all__ = ["PLOTLY_FILE", "get_plotlyjs", "render", "rounded"]
 
@@ -24,7 +24,7 @@ def render(template: str, **values: Any) -> str:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "allow_nan": False}
-    environment.filters |= {"figure": figure, "printable": printable}
+    environment.filters |= {f.__name__: f for f in (counted, figure, percent, printable)}
     return environment.get_template(template).render(version=__version__, **values)
 
 

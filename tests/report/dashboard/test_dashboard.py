@@ -1,17 +1,18 @@
-"""Steps, states and `tunecli dashboard`."""
+"""What the rows of `tunecli dashboard` say, from files to the page's text."""
 
-import numpy as np
+import html
+import re
+from datetime import UTC, datetime
+
 import pytest
 from click.testing import CliRunner
-from synthetic_runs import MACHINE, result, write_run
+from synthetic_runs import MACHINE, PARTS, START, result, timing, write_run
 
 from tunecli.cli import main
-from tunecli.report.dashboard.history import read_history
-from tunecli.report.dashboard.steps import find_levels
+from tunecli.report.dashboard.trends import read_overview
 
-
-def starts(times):
-    return [level.start for level in find_levels(np.array(times), 0.1)[0]][1:]
+URL = "https://example.com/commit"
+SUITE = ["a", "b", "c", "d"]
 
 
 def dashboard(folder, *options):
@@ -19,30 +20,29 @@ def dashboard(folder, *options):
     return CliRunner().invoke(main, arguments, catch_exceptions=False)
 
 
-@pytest.mark.parametrize("noise", [0.02, 0.1, 0.2])
-def test_noise_and_busy_spells_make_no_step(noise):
-    rng, stepped = np.random.default_rng(0), 0
-    for _ in range(100):
-        times = rng.lognormal(0, noise, 200)
-        times[[20, 70, 71, 150]] *= 1.8
-        stepped += bool(starts(times))
-    assert stepped <= 1
+def night(folder, day, results, name="", **fields):
+    time = datetime.fromtimestamp(START + day * 86400, UTC).isoformat()
+    write_run(folder / f"history/{name}{day}.json", results, time=time, commit=f"c{day}", **fields)
 
 
-def test_a_step_is_placed_at_its_run():
-    rng, exact = np.random.default_rng(0), 0
-    for _ in range(50):
-        times = rng.lognormal(0, 0.03, 200)
-        times[60:68] *= 1.3  # a regression that was soon mended
-        times[150:] *= 1.15
-        exact += starts(times) == [60, 68, 150]
-    assert exact >= 45
+def rows(folder):
+    """Each row's state, name and words, the worst first. A linked commit reads as [c4]."""
+    assert dashboard(folder, "--commit-url", URL).exit_code == 0
+    page = (folder / "site/index.html").read_text()
+    page = re.sub(rf'<a href="{URL}/(\w+)"[^>]*>\1</a>', r"[\1]", page)
+    found = re.findall(r'<details class="(\w+)" data-name="(.*?)".*?>(.*?)</details>', page, re.S)
+    return [
+        (state, name, " ".join(html.unescape(re.sub("<.*?>", " ", body)).split()))
+        for state, name, body in found
+    ]
 
 
-def test_a_small_step_is_not_marked_however_clear():
-    assert starts([1.0] * 100 + [1.07] * 100) == []
-    assert starts([1.0]) == []
-    assert starts([1.0, 2.0]) == [1]
+def only_row(folder, times, **fields):
+    for day, ms in enumerate(times):
+        own = {name: values[day] for name, values in fields.items()}
+        night(folder, day, [result("conv", ms, samples=16, **own)])
+    ((state, _, words),) = rows(folder)
+    return state, words
 
 
 def test_the_worst_come_first(tmp_path):
@@ -59,38 +59,134 @@ def test_the_worst_come_first(tmp_path):
     for run in range(12):  # with no times, 9.json comes before 10.json
         results = [result(name, ms[run]) for name, ms in sorted(series.items()) if run < len(ms)]
         write_run(tmp_path / f"{run}.json", results)
-    trends = read_history(tmp_path, 0.1).trends
-    assert [trend.name for trend in trends] == list(series)
+    trends = read_overview(tmp_path, 0.1).trends
+    assert [trend.track.name for trend in trends] == list(series)
     states = "failing slower slower suspect missing steady faster retired"
     assert [trend.state for trend in trends] == states.split()
-    assert trends[2].change == pytest.approx(1.5)
+    assert trends[2].ratio == pytest.approx(1.5)
 
 
 def test_a_step_names_its_commits_and_causes(tmp_path):
-    for run in range(8):
-        late = run >= 5
-        write_run(
-            tmp_path / f"{7 - run}.json",
-            [result("conv", 1 + late, template="t", config={"rows": 4 + late, "same": 1})],
-            machine=vars(MACHINE) | {"tvm": f"0.2{7 + late}"},
-            time=f"2026-01-0{run + 1}T00:00:00Z",
-            commit=f"c{run}",
-        )
-    history = read_history(tmp_path, 0.1)
-    ((step,),) = (trend.steps for trend in history.trends)
-    assert [history.runs[run].commit for run in (step.last_before, step.run)] == ["c4", "c5"]
-    assert step.causes == ["tvm 0.27 → 0.28", "rows 4 → 5"]
+    for day in range(8):
+        late = day >= 5
+        timed = result("conv", 1 + late, template="t", config={"rows": 4 + late, "same": 1})
+        night(tmp_path, day, [timed], str(7 - day), machine=vars(MACHINE) | {"tvm": f"0.{late:d}"})
+    ((_, _, words),) = rows(tmp_path)
+    assert "slower +100% since [c5]" in words
+    assert "0.980 → 1.96 ms, [c4] → [c5]" in words
+    assert "tvm 0.0 → 0.1; config: rows 4 → 5." in words
+
+
+def test_an_edit_that_generates_the_same_code_is_no_cause(tmp_path):
+    _, words = only_row(tmp_path, [1] * 4 + [2] * 4, source="aaaabbbb", code="c" * 8)
+    assert "Nothing that is recorded changed" in words
+
+
+def test_a_row_shows_its_change_since_the_run_before(tmp_path):
+    state, words = only_row(tmp_path, [1, 1.03, 0.98, 1, 1.04])
+    assert state == "steady"
+    assert "1.04 +4%" in words
+    assert "compare" not in words
+
+
+def test_a_busy_night_raises_the_median_and_no_alarm(tmp_path):
+    for day in range(10):
+        night(tmp_path, day, [result("conv", 1, samples_ms=[1] * 10)])
+    night(tmp_path, 10, [result("conv", 4, samples_ms=[1, 4, 1, 5, 9, 1, 4, 6, 1, 4])])
+    ((state, _, words),) = rows(tmp_path)
+    assert state == "steady"
+    assert "4.00 0% The last run was uneven" in words
+
+
+@pytest.mark.parametrize(
+    ("times", "state", "verdict", "why"),
+    [
+        ([1] * 10 + [1.5] * 5, "slower", "unchanged", "the change came before them"),
+        ([1] * 10 + [0.7, 1], "steady", "regressed", "the run before was the odd one"),
+        ([1] * 6 + [2] * 6 + [1], "steady", "faster", "back to its earlier level"),
+        ([2] * 6 + [1] * 6 + [1.4], "suspect", None, None),
+        ([0.8, 1.2, 1.1, 0.9] * 5 + [1, 1.2], "steady", "regressed", "more runs must tell"),
+    ],
+)
+def test_compare_is_never_contradicted_without_a_reason(tmp_path, times, state, verdict, why):
+    found, words = only_row(tmp_path, times)
+    last_two = [str(tmp_path / f"history/{len(times) - back}.json") for back in (2, 1)]
+    assert f"1 {verdict or 'regressed'}" in CliRunner().invoke(main, ["compare", *last_two]).stdout
+    assert found == state
+    if verdict:
+        assert re.search(rf"compare says {verdict} \(\S+\): [^.]*{why}", words)
+    else:
+        assert "compare" not in words
 
 
 def test_a_step_that_the_calibration_shares_is_the_machines(tmp_path):
-    for run in range(10):
-        drift, own = (1.3, 1.5) if run >= 5 else (1, 1)
+    for day in range(10):
+        drift, own = (1.3, 1.5) if day >= 5 else (1, 1)
         times = {"drifted": drift, "regressed": drift * own}
-        results = [result(name, ms, calibration_ms=[drift]) for name, ms in times.items()]
-        write_run(tmp_path / f"{run}.json", results)
-    trends = read_history(tmp_path, 0.1).trends
-    found = [(trend.name, trend.state, trend.steps[0].drift) for trend in trends]
-    assert found == [("regressed", "slower", False), ("drifted", "steady", True)]
+        night(tmp_path, day, [result(n, ms, calibration_ms=[drift]) for n, ms in times.items()])
+    regressed, drifted = rows(tmp_path)
+    assert regressed[:2] == ("slower", "regressed")
+    assert "slower +50%" in regressed[2]
+    assert drifted[0] == "steady"
+    assert "The machine: a calibration kernel moved alike" in drifted[2]
+
+
+def test_a_failing_row_says_since_which_commit(tmp_path):
+    state, words = only_row(tmp_path, [1, None, 1, 1, None, None])
+    assert state == "failing"
+    assert "failing: wrong since [c4]" in words
+    assert "last worked at [c3]" in words
+    assert "tunecli check" in words
+
+
+def test_an_old_machine_retires_with_its_failure_and_a_weekly_one_does_not(tmp_path):
+    for day in range(27):
+        night(tmp_path, day, [result("new", 1)])
+        if day < 6:
+            night(tmp_path, day, [result("old", None if day == 5 else 1)], "o", machine={"cpu": 1})
+        if day % 7 == 0:
+            night(tmp_path, day, [result("weekly", None)], "w", machine={"cpu": 2})
+    found = rows(tmp_path)
+    assert [row[:2] for row in found] == [
+        ("failing", "weekly"),
+        ("steady", "new"),
+        ("retired", "old"),
+    ]
+    assert "its machine no longer runs. Its last run failed" in found[-1][2]
+
+
+@pytest.mark.parametrize("recorded", [{"only": ["b", "c", "d"]}, {}])
+def test_partial_runs_change_no_state(tmp_path, recorded):
+    for day in range(12):
+        night(tmp_path, day, [result(n, 1.5 if n == "a" and day > 5 else 1) for n in SUITE])
+    for day in 12, 13:
+        night(tmp_path, day, [result(n, 1) for n in recorded.get("only", "b")], **recorded)
+    found = rows(tmp_path)
+    assert [state for state, _, _ in found] == ["slower", "steady", "steady", "steady"]
+    assert "Not in the last 2 runs (partial), so this is as of [c11]" in found[0][2]
+
+
+@pytest.mark.parametrize(
+    ("last_peers", "said"),
+    [
+        ({"fast": {"status": "crash"}, "slow": timing(4)}, "fast failed in the last run: crash"),
+        ({"slow": timing(4)}, "fast was not in the last run"),
+        (None, "The last run had no peers"),
+    ],
+)
+def test_a_lost_peer_keeps_its_last_known_ratio(tmp_path, last_peers, said):
+    peers = [{"fast": timing(2), "slow": timing(4)}] * 4 + [last_peers]
+    _, words = only_row(tmp_path, [1] * 5, peers=peers)
+    assert "2.00×" in words
+    assert said in words
+    assert "the last known, to fast at [c3]" in words
+
+
+def test_a_model_shows_where_its_time_goes(tmp_path):
+    night(tmp_path, 0, [result("net", 10, op="model", parts=PARTS)])
+    ((_, _, words),) = rows(tmp_path)
+    assert "conv2d 80.0% 8.00 2 tunecli" in words
+    assert "TopK 20.0% 2.00 1 the host no such operator" in words
 
 
 def test_machines_cache_modes_and_definitions_have_their_own_trends(tmp_path):
@@ -98,7 +194,7 @@ def test_machines_cache_modes_and_definitions_have_their_own_trends(tmp_path):
     write_run(tmp_path / "2.json", [result("conv", 2, key="b")])
     write_run(tmp_path / "3.json", [result("conv", 4, key="b")], cache="cold")
     write_run(tmp_path / "other/4.json", [result("conv", 8, key="b")], machine={"cpu": "other"})
-    assert [len(trend.points) for trend in read_history(tmp_path, 0.1).trends] == [1] * 4
+    assert [len(trend.track.points) for trend in read_overview(tmp_path, 0.1).trends] == [1] * 4
 
 
 @pytest.mark.parametrize(

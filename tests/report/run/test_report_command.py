@@ -12,9 +12,21 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from markdown_it import MarkdownIt
-from synthetic_runs import MACHINE, record, result, search, write_history, write_log, write_run
+from synthetic_runs import (
+    MACHINE,
+    PARTS,
+    bench_line,
+    record,
+    result,
+    search,
+    write_history,
+    write_log,
+    write_run,
+)
 
 from tunecli.cli import main
+from tunecli.core.results import read_results
+from tunecli.report.run.bench_table import print_results
 
 LOG = Path("tuning.jsonl")
 NAMES = ["<script>alert(1)</script>", "=1+1", "@x", "a|b\\|c", "[red]x[/]", "*a* _b_ `c`", "größe"]
@@ -30,6 +42,61 @@ def report(*arguments, code=0):
     ran = CliRunner().invoke(main, ["report", *arguments], catch_exceptions=False)
     assert ran.exit_code == code, ran.output
     return ran
+
+
+def words(text):
+    return " ".join(text.split())
+
+
+def test_the_largest_share_comes_first_with_its_winning_config():
+    write_log(
+        LOG,
+        record(1.0, name="small"),
+        record(0.9, name="large", config={"rows": 2}, count=3),  # lucky
+        record(1.2, name="large", config={"rows": 6}, count=3),
+        record(1.0, "best", "large", config={"rows": 6}, count=3, rivals=("x86.direct",)),
+    )
+    text = words(report().stdout)
+    assert "Most time: large 75.0%, small 25.0%." in text
+    assert text.index("large 75.0% 3.00 3 1.00") < text.index("small 25.0% 1.00 1 1.00")
+    assert "large x86.direct rows=6" in text
+
+
+def test_it_says_whether_more_tuning_would_help():
+    falling = [10 * 0.99**trial for trial in range(300)]
+    searches = {"few": [3.0, 2.0], "falling": falling, "flat": [1.0] + [2.0] * 299}
+    lines = [record(ms, name=name) for name, times in searches.items() for ms in times]
+    whole = record(1.0, "best", "whole", exhausted=True)
+    write_log(LOG, *lines, record(1.0, name="whole"), whole)
+    rows = json.loads(report("--format", "json").stdout)["workloads"]
+    assert [row["more_tuning"] for row in rows] == ["likely", "likely", "unlikely", "unlikely"]
+    text = words(report().stdout)
+    assert "More tuning is likely to help few, falling:" in text
+    assert "no gain in the last 299 trials" in text
+    assert "every config was tried" in text
+
+
+def test_each_failed_workload_has_its_own_cause_and_remedy():
+    write_log(LOG, record(name="a", status="timeout"), record(name="b", status="inaccurate"))
+    failed = [result(name, None, message=f"{name} is off") for name in "cd"]
+    text = words(report(str(LOG), str(write_run(Path("bench.json"), failed))).stdout)
+    assert "a timeout why it was timeout raise --timeout" in text
+    assert "b inaccurate why it was inaccurate raise the workload's tolerance" in text
+    assert all(f"{name} wrong {name} is off `tunecli check`" in text for name in "cd")
+
+
+def test_a_model_shows_where_its_time_goes(capsys):
+    model = result("net", 10.5, op="model", parts=PARTS)
+    print_results(read_results(write_run(Path("bench.json"), [model])))
+    of_bench = capsys.readouterr().out
+    write_log(LOG, record(3.0, name="stem"), bench_line(model))
+    for text in map(words, [of_bench, report("bench.json").stdout, report().stdout]):
+        assert "conv2d 80.0% 8.00 2 tunecli TopK 20.0% 2.00 1 the host no such operator" in text
+        assert "body 50.0% 5.00 2 conv2d x86.winograd stem 30.0%" in text
+    assert "net spends 80.0% of its time in conv2d, and 20.0% in 1 node on the host" in text
+    frames = json.loads(report("--format", "json").stdout)
+    assert [part["name"] for part in frames["parts"]] == ["stem", "body", "pick"]
+    assert frames["totals"][0]["total_ms"] == 3.0  # the model would count its nodes twice
 
 
 def test_names_stay_text():

@@ -1,121 +1,136 @@
-"""A folder of `bench --json` files as a trend for each workload and machine."""
+"""Reading a folder of `bench --json` files into a track for each workload and machine."""
 
 import logging
 import re
 import statistics
-from collections import defaultdict
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from tunecli.core.errors import InputError
-from tunecli.core.results import Result, Timing, read_results
-from tunecli.report.dashboard.steps import CONFIRMING_RUNS, Level, find_levels
-from tunecli.report.regression.verdicts import differences
-from tunecli.report.run.lines import against_fastest, seconds_of
+from tunecli.core.results import Result, Results, Timing, read_results, seconds_of
+from tunecli.report.regression.verdicts import differences, kernel_differences
 from tunecli.report.text import machine_label
 
-# The worst first.
-STATES = ("failing", "slower", "suspect", "missing", "steady", "faster", "untimed", "retired")
 
-
-class Run(NamedTuple):
-    file: str
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    file: str  # within the history
     seconds: float | None
     commit: str | None
-    toolchain: dict[str, Any]  # versions by name
+    libraries: dict[str, str]  # versions by name
+    peers: frozenset[str]
+    names: frozenset[str]  # of its workloads
+    partial: bool  # it says that it ran with --only
+
+    @property
+    def short_name(self) -> str:
+        return self.commit[:8] if self.commit else self.file
+
+    def toolchain(self) -> dict[str, str]:
+        """The libraries that our kernels are made and run with."""
+        return {name: version for name, version in self.libraries.items() if name not in self.peers}
 
 
-class Point(NamedTuple):
-    """One workload in one run."""
+@dataclass(frozen=True, slots=True)
+class Point:
+    """One workload in one run, without its samples: a long history has hundreds of megabytes.
+
+    Medians are what `bench` prints. Trends go by *low* times, the tenth percentile of the samples:
+    noise only adds time, and a busy machine can multiply the median while the low time stays.
+    """
 
     run: int
     status: str
     message: str | None
     median_ms: float | None
-    calibrations_ms: list[float | None]  # of the arithmetic kernel, and of the memory one
-    ratios: dict[str, float]  # each peer's time over ours
+    low_ms: float | None
+    spread: float  # the lower quartile over the low time: near 1, unless few samples ran in peace
+    compute_ms: float | None  # the low times of the two calibration kernels
+    memory_ms: float | None
+    peers_ms: dict[str, float]
+    peers_low_ms: dict[str, float]
+    peer_failures: dict[str, str]  # the status of each peer that has no time
     template: str | None
-    source: str | None
     config: dict[str, Any] | None
+    source: str | None
+    code: str | None
 
     @property
-    def ratio(self) -> float:
-        return against_fastest(self.ratios)
+    def failed(self) -> bool:
+        return self.status not in ("ok", "built")
 
 
-@dataclass(frozen=True)
-class Step:
-    run: int  # the first at the new level
-    last_before: int
-    before_ms: float
-    after_ms: float
-    causes: list[str]
-    confirmed: bool
-    drift: bool  # a calibration kernel moved with it, so the cause is the machine
+@dataclass
+class Track:
+    """One definition of one workload on one machine: all that may be compared."""
 
-    @property
-    def ratio(self) -> float:
-        return self.after_ms / self.before_ms
-
-
-@dataclass(frozen=True)
-class Trend:
-    name: str
-    op: str
     machine: str
-    points: list[Point]
-    timed: list[Point]  # those with a time, which `levels` index
-    levels: list[Level]
-    noise: float
-    steps: list[Step]
-    state: str
-    change: float | None  # the ratio of times behind a state of slower, suspect or faster
+    name: str
+    key: str | None
+    op: str
+    points: list[Point] = field(default_factory=list)
+
+    @cached_property
+    def timed(self) -> list[Point]:
+        return [point for point in self.points if point.median_ms]
+
+    @cached_property
+    def logs(self) -> np.ndarray:
+        """The log of the low time of each timed run."""
+        return np.log([point.low_ms or np.nan for point in self.timed])
 
 
 @dataclass(frozen=True)
-class History:
+class Archive:
     runs: list[Run]  # the oldest first
-    trends: list[Trend]  # the worst first
+    tracks: list[Track]
+    _read: dict[int, Results] = field(default_factory=dict)
+
+    def result(self, track: Track, point: Point) -> Result:
+        """All that the point's file holds of it."""
+        if point.run not in self._read:
+            self._read[point.run] = read_results(self.runs[point.run].path)
+        results = reversed(self._read[point.run].results)
+        return next(r for r in results if (r.name, r.key) == (track.name, track.key))
+
+    def upgrades(self, before: Point, after: Point) -> list[str]:
+        old, new = self.runs[before.run].toolchain(), self.runs[after.run].toolchain()
+        return differences(old, new, ignored=old.keys() ^ new.keys())
+
+    def rebuilt(self, before: Point, after: Point) -> bool:
+        """Whether anything of ours is known to differ: the kernel, or what it runs on."""
+        if kernel_differences(before, after):
+            return True
+        same_libraries = self.runs[before.run].libraries == self.runs[after.run].libraries
+        return not same_libraries and bool(self.upgrades(before, after))
 
 
-def read_history(folder: Path, threshold: float, skip_bad: bool = False) -> History:
+def read_archive(folder: Path, skip_bad: bool = False) -> Archive:
     """Runs are in the order of their `time`, and of their file names where that does not tell."""
     loaded = []
     for path in _files(folder):
         try:
             results = read_results(path)
-            toolchain = results.libraries or {"tvm": str(results.machine.get("tvm", ""))}
-            name = str(path.relative_to(folder))
-            run = Run(name, seconds_of(results, path), results.commit, toolchain)
+            loaded.append((_run(folder, path, results), _points(results)))
         except InputError as error:
             if not skip_bad:
                 raise InputError(f"{error}\nRemove that file, or pass --skip-bad") from error
             logging.getLogger(__name__).warning("skipped: %s", error)
-            continue
-        # A new TVM is a cause of steps, and so stays within a trend.
-        machine = machine_label(results.machine | {"tvm": None}, results.cache)
-        points = [((r.name, r.key, r.op), _point(r)) for r in results.results]
-        loaded.append((run, machine, points))
     loaded.sort(key=lambda entry: entry[0].seconds or 0)
-    runs = [run for run, _, _ in loaded]
-    series: dict[tuple[Any, ...], list[Point]] = defaultdict(list)
-    numbers: dict[str, list[int]] = defaultdict(list)
-    for number, (_, machine, points) in enumerate(loaded):
-        numbers[machine].append(number)
-        for identity, point in points:
-            series[machine, *identity].append(Point(number, *point))
-    if not series:
+    tracks: dict[tuple[Any, ...], Track] = {}
+    for number, (_, points) in enumerate(loaded):
+        for identity, point in points.items():
+            if identity not in tracks:
+                tracks[identity] = Track(*identity)
+            tracks[identity].points.append(replace(point, run=number))
+    if not tracks:
         raise InputError(f"{folder} holds no results: put files of `tunecli bench --json` there")
-    trends = [
-        _trend(name, op, machine, points, runs, numbers[machine], threshold)
-        for (machine, name, _, op), points in series.items()
-    ]
-    trends.sort(key=lambda trend: (STATES.index(trend.state), -(trend.change or 1), trend.name))
-    return History(runs, trends)
+    return Archive([run for run, _ in loaded], list(tracks.values()))
 
 
 def _files(folder: Path) -> list[Path]:
@@ -130,79 +145,60 @@ def _files(folder: Path) -> list[Path]:
     return [folder / path for path in sorted(shown, key=natural)]
 
 
+def _run(folder: Path, path: Path, results: Results) -> Run:
+    return Run(
+        path=path,
+        file=str(path.relative_to(folder)),
+        seconds=seconds_of(results, path),
+        commit=results.commit,
+        libraries=results.libraries or {"tvm": str(results.machine.get("tvm", ""))},
+        peers=frozenset(peer for result in results.results for peer in result.peers or ()),
+        names=frozenset(result.name for result in results.results),
+        partial=bool(results.only),
+    )
+
+
+def _points(results: Results) -> dict[tuple[Any, ...], Point]:
+    """By the identity of their tracks. A new TVM is a cause of steps, so it stays within one."""
+    machine = results.machine | {"tvm": None}
+    return {
+        (machine_label(machine, r.cache or results.cache), r.name, r.key, r.op): _point(r)
+        for r in results.results
+    }
+
+
+def _low(samples: list[float] | float | None) -> float | None:
+    if isinstance(samples, list):
+        return sorted(samples)[len(samples) // 10] if samples else None
+    return samples
+
+
 def _median_ms(timing: Timing) -> float | None:
     if timing.status != "ok":
         return None
     return timing.median_ms or (statistics.median(timing.samples_ms) if timing.samples_ms else None)
 
 
-def _point(result: Result) -> tuple[Any, ...]:
-    """A `Point` but for its run's number."""
-    ours = _median_ms(result)
-    peers = {name: _median_ms(peer) for name, peer in (result.peers or {}).items()}
-    ratios = {name: theirs / ours for name, theirs in peers.items() if theirs and ours}
-    probes = result.calibration_ms, result.memory_calibration_ms
-    calibrations = [
-        statistics.median(p) if p and isinstance(p, list) else p or None for p in probes
-    ]
-    chosen = result.template, result.source, result.config
-    return result.status, result.message, ours, calibrations, ratios, *chosen
+def _low_ms(timing: Timing) -> float | None:
+    return _low(timing.samples_ms) or timing.median_ms if timing.status == "ok" else None
 
 
-def _trend(
-    name: str,
-    op: str,
-    machine: str,
-    points: list[Point],
-    runs: list[Run],
-    machine_runs: list[int],
-    threshold: float,
-) -> Trend:
-    timed = [point for point in points if point.median_ms]
-    times = np.array([point.median_ms for point in timed])
-    levels, noise = find_levels(times, threshold) if timed else ([], 0.0)
-    steps = [_step(timed, *pair, runs, threshold) for pair in pairwise(levels)]
-    state, change = _standing([step for step in steps if not step.drift], threshold)
-    if points[-1].run != machine_runs[-1]:
-        state, change = "missing" if points[-1].run == machine_runs[-2] else "retired", None
-    elif not points[-1].median_ms:
-        state, change = "untimed" if points[-1].status in ("ok", "built") else "failing", None
-    return Trend(name, op, machine, points, timed, levels, noise, steps, state, change)
-
-
-def _step(timed: list[Point], old: Level, new: Level, runs: list[Run], threshold: float) -> Step:
-    before, after = timed[new.start - 1], timed[new.start]
-    was, now = runs[before.run].toolchain, runs[after.run].toolchain
-    causes = differences(was, now, ignored=was.keys() ^ now.keys())
-    if before.template != after.template:
-        causes.append(f"template {before.template} → {after.template}")
-    else:
-        causes += ["the template's source"] * (before.source != after.source)
-        causes += differences(before.config or {}, after.config or {})
-    moved, drift = np.log(new.median_ms / old.median_ms), False
-    for probe in range(len(before.calibrations_ms)):
-        sides = [
-            [
-                ms
-                for point in timed[level.start : level.stop]
-                if (ms := point.calibrations_ms[probe])
-            ]
-            for level in (old, new)
-        ]
-        if all(sides):  # a kernel feels the machine at most as much as a calibration kernel does
-            machine = np.log(np.median(sides[1]) / np.median(sides[0])) * np.sign(moved)
-            drift |= bool(abs(moved) - machine < min(np.log1p(threshold), abs(moved) / 2))
-    confirmed = new.stop - new.start >= CONFIRMING_RUNS
-    return Step(after.run, before.run, old.median_ms, new.median_ms, causes, confirmed, drift)
-
-
-def _standing(steps: list[Step], threshold: float) -> tuple[str, float | None]:
-    """Slower means slower than at its best, so a regression stays until it is wholly mended."""
-    loss = lasting_loss = overall = 1.0
-    for step in steps:
-        loss, overall = max(loss * step.ratio, 1), overall * step.ratio
-        if step.confirmed:
-            lasting_loss = loss
-    if loss >= 1 + threshold:
-        return "slower" if lasting_loss >= 1 + threshold else "suspect", loss
-    return ("faster", overall) if overall * (1 + threshold) <= 1 else ("steady", None)
+def _point(result: Result) -> Point:
+    peers, samples = result.peers or {}, sorted(result.samples_ms or ())
+    return Point(
+        run=0,  # known once all are read
+        status=result.status,
+        message=result.message,
+        median_ms=_median_ms(result),
+        low_ms=_low_ms(result),
+        spread=samples[len(samples) // 4] / samples[len(samples) // 10] if samples else 1,
+        compute_ms=_low(result.calibration_ms),
+        memory_ms=_low(result.memory_calibration_ms),
+        peers_ms={name: ms for name, peer in peers.items() if (ms := _median_ms(peer))},
+        peers_low_ms={name: ms for name, peer in peers.items() if (ms := _low_ms(peer))},
+        peer_failures={name: peer.status for name, peer in peers.items() if peer.status != "ok"},
+        template=result.template,
+        config=result.config,
+        source=result.source,
+        code=result.code,
+    )

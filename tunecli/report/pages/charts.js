@@ -1,9 +1,9 @@
-"use strict";
 const data = JSON.parse(document.getElementById("data").textContent);
 const scheme = matchMedia("(prefers-color-scheme: dark)");
 
 const colour = (name) => getComputedStyle(document.body).getPropertyValue("--" + name).trim();
 const seriesColour = (index) => colour("series").split(" ").at(index % 6);
+const canZoom = () => !matchMedia("(pointer: coarse)").matches; // a finger scrolls the page
 const figure = (value) => String(Number(value.toPrecision(3)));
 
 // Plotly reads some HTML tags in its labels, and %{...} in its templates.
@@ -30,7 +30,7 @@ function draw(element, traces, layout, absent = "") {
     margin: { l: 10, r: 10, t: 24, b: 10 },
     legend: { orientation: "h", x: 0, y: 1, yanchor: "bottom" },
     hoverlabel: { namelength: -1 },
-    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // a finger scrolls the page
+    dragmode: canZoom() ? "zoom" : false,
   };
   Plotly.newPlot(element, traces, { ...look, ...layout }, { displayModeBar: false, responsive: true });
 }

@@ -1,177 +1,133 @@
-const byId = (id) => document.getElementById(id);
+// The address holds the whole view. Every action makes a new view, and `show` makes the page match.
 const rows = [...document.querySelectorAll(".trends details")];
 const tiles = [...document.querySelectorAll("button.tile")];
-const BAND = 2; // standard deviations on each side of a level
-const LABELLED_STEPS = 6; // more labels would cover one another
+const summaryOf = (row) => row.firstElementChild;
+let view = null; // { search, machine, states, row, zoom, notice }
+let typing = false; // so that a whole search is one step back
 
-const shortName = (run) => data.runs[run].commit?.slice(0, 8) || data.runs[run].file;
-const describe = (run) => inert([shortName(run), data.runs[run].date].filter(Boolean).join(", "));
-const percent = (ratio) => `${ratio > 1 ? "+" : "−"}${Math.abs(100 * ratio - 100).toFixed(0)}%`;
-const tone = (step) => (
-  step.drift ? "quiet" : step.after_ms < step.before_ms ? "good" : step.confirmed ? "bad" : "warn"
-);
-const anchor = ({ dataset }) => "#" + new URLSearchParams({ name: dataset.name, on: dataset.machine });
-
-// Runs are evenly spaced, and named by their dates where they have any.
-function runAxis(element, runs) {
-  const [first, last] = [Math.min(...runs), Math.max(...runs)];
-  const count = Math.max(2, Math.floor(element.clientWidth / 130));
-  const spread = Array.from({ length: count }, (_, i) => first + ((i + 0.5) * (last - first)) / count);
-  const tickvals = [...new Set(spread.map(Math.round))];
-  const days = tickvals.map((run) => data.runs[run].date?.slice(0, 10));
-  const distinct = days.every(Boolean) && new Set(days).size === days.length;
-  const ticktext = distinct ? days : tickvals.map((run) => inert(shortName(run).slice(-16)));
-  const pad = 0.5 + (last - first) / 60;
-  return axis("", { tickvals, ticktext, showgrid: false, range: [first - pad, last + pad] });
+// By name, and by machine and definition where the link gives them. Never another workload.
+function linkedRow(link) {
+  const named = rows.filter((row) => row.dataset.name === link.get("name"));
+  const here = named.filter((row) => row.dataset.machine === link.get("on"));
+  const candidates = here.length ? here : named;
+  return candidates.find((row) => row.dataset.key === link.get("key")) ?? candidates[0] ?? null;
 }
 
-function drawTrend(trend, runs) {
-  const width = Math.exp(BAND * trend.noise);
-  const edges = trend.levels.flatMap(([start, stop, ms]) => [
-    [trend.run[start] - 0.5, ms],
-    [(trend.run[stop] ?? trend.run.at(-1) + 1) - 0.5, ms],
-  ]);
-  const along = (factor, more) => ({
-    x: edges.map(([run]) => run),
-    y: edges.map(([, ms]) => ms * factor),
-    mode: "lines",
-    hoverinfo: "skip",
-    line: { width: 0 },
-    ...more,
-  });
-  const traces = [
-    along(1 / width),
-    along(width, { fill: "tonexty", fillcolor: colour("accent") + "2b" }),
-    along(1, { line: { color: colour("accent"), width: 1.5 } }),
-    {
-      x: trend.run,
-      y: trend.ms,
-      text: trend.run.map(describe),
-      mode: "markers",
-      marker: { color: colour("accent"), size: trend.run.length > 300 ? 2.5 : 5, opacity: 0.8 },
-      hovertemplate: "%{y} ms<br>%{text}<extra></extra>",
-    },
-    {
-      x: trend.failed.map(([run]) => run),
-      y: trend.failed.map(() => 0),
-      text: trend.failed.map(([run, status]) => `${inert(status)}<br>${describe(run)}`),
-      mode: "markers",
-      marker: { color: colour("bad"), symbol: "x", size: 9 },
-      cliponaxis: false,
-      hoverinfo: "text",
-    },
-  ];
-  const shapes = trend.steps.map((step) => ({
-    type: "line", x0: step.run - 0.5, x1: step.run - 0.5, yref: "paper", y0: 0, y1: 1,
-    line: { color: colour(tone(step)), width: 1, dash: "dot" },
-  }));
-  const annotations = trend.steps.slice(-LABELLED_STEPS).map((step, index) => ({
-    x: step.run - 0.5, yref: "paper", y: 1, yanchor: "bottom", yshift: -14 * (index % 2),
-    xanchor: 2 * step.run > runs[0] + runs.at(-1) ? "right" : "left",
-    text: `${percent(step.after_ms / step.before_ms)} ${inert(shortName(step.run).slice(-16))}`,
-    font: { color: colour(tone(step)) },
-    showarrow: false,
-  }));
-  const top = 1.2 * Math.max(0, ...trend.ms, ...edges.map(([, ms]) => ms * width)) || 1;
-  const axes = { xaxis: runAxis(byId("trend"), runs), yaxis: axis("ms", { range: [0, top] }) };
-  draw(byId("trend"), traces, { ...axes, shapes, annotations, showlegend: false });
-  const noise = trend.ms.length < 4 ? "an assumed noise, for want of runs" : "the noise from run to run";
-  byId("band").textContent = trend.ms.length
-    ? `The band is ${noise}, ±${(100 * width - 100).toFixed(0)}%. Drag to zoom.`
-    : "It has never been timed.";
-}
-
-function drawPeers(trend, runs) {
-  const text = trend.run.map(describe);
-  const traces = trend.peers.map(([name, y], index) => ({
-    name: inert(name), x: trend.run, y, text,
-    mode: y.filter(Boolean).length > 30 ? "lines" : "lines+markers",
-    connectgaps: true,
-    line: { color: seriesColour(index + 1), width: 1.2 },
-    hovertemplate: "%{y}×<br>%{text}",
-  }));
-  const line = { color: colour("quiet"), width: 1, dash: "dot" };
-  draw(byId("peers"), traces, {
-    xaxis: runAxis(byId("peers"), runs),
-    yaxis: axis("", { rangemode: "tozero", ticksuffix: "×" }),
-    shapes: [{ type: "line", xref: "paper", x0: 0, x1: 1, y0: 1, y1: 1, line }],
-    showlegend: true,
-  });
-}
-
-function commitOf(run) {
-  const { commit } = data.runs[run];
-  if (!commit || !data.commitUrl) return shortName(run);
-  const href = data.commitUrl.replace(/\/?$/, "/") + encodeURIComponent(commit);
-  return Object.assign(document.createElement("a"), { href, textContent: shortName(run) });
-}
-
-function listSteps(steps) {
-  const body = byId("steps").querySelector("tbody");
-  body.replaceChildren();
-  byId("steps").hidden = !steps.length;
-  for (const step of steps) {
-    const row = body.insertRow(0);
-    const causes = step.drift ? ["the machine: a calibration kernel moved alike", ...step.causes] : step.causes;
-    const cells = [
-      [percent(step.after_ms / step.before_ms)],
-      [`${figure(step.before_ms)} → ${figure(step.after_ms)}`],
-      [commitOf(step.last_before), " → ", commitOf(step.run)],
-      [data.runs[step.run].date || data.runs[step.run].file],
-      [causes.join("; ") || "nothing that is recorded", step.confirmed ? "" : " (not yet confirmed)"],
-    ];
-    cells.forEach((parts) => row.insertCell().append(...parts));
-    row.cells[0].className = row.cells[1].className = "number";
-    row.cells[0].style.color = `var(--${tone(step)})`;
+function viewInAddress() {
+  const link = new URLSearchParams(location.hash.slice(1));
+  const row = location.hash ? linkedRow(link) : rows[0];
+  const zoom = link.get("runs")?.match(/^(\d+)-(\d+)$/)?.slice(1).map(Number).sort((a, b) => a - b);
+  const machines = [...byId("machine").options].map((option) => option.value);
+  let notice = "";
+  if (link.get("name") && !row) notice = `No workload is named “${link.get("name")}”.`;
+  else if (row && link.get("on") && link.get("on") !== row.dataset.machine) {
+    notice = `This workload has no runs on “${link.get("on")}”, so another machine's are shown.`;
   }
+  return {
+    search: link.get("search") ?? "",
+    machine: machines.includes(link.get("machine")) ? link.get("machine") : "",
+    states: link.getAll("state").filter((state) => tiles.some((tile) => tile.value === state)),
+    row,
+    zoom: zoom ?? null,
+    notice,
+  };
+}
+
+function addressOf({ search, machine, states, row, zoom }) {
+  const link = new URLSearchParams({ name: row?.dataset.name ?? "" });
+  const optional = { on: row?.dataset.machine, key: row?.dataset.key, runs: zoom?.join("-"), search, machine };
+  for (const [name, value] of Object.entries(optional)) {
+    if (value) link.append(name, value);
+  }
+  for (const state of states) link.append("state", state);
+  return `#${link}`;
+}
+
+// Only what a row shows is searched, and not its remarks, which may name other states.
+function passes(row, { search, machine, states }) {
+  const shown = [...summaryOf(row).querySelectorAll(".name, .state")];
+  const text = shown.map((part) => part.textContent).join(" ").toLowerCase();
+  return search.toLowerCase().split(/\s+/).every((word) => text.includes(word))
+    && (!machine || row.dataset.machine === machine)
+    && (!states.length || states.includes(row.className));
+}
+
+function drawOpenRow() {
+  if (!view.row) return;
+  drawTrend(data.trends[rows.indexOf(view.row)], view.zoom, (zoom) => go({ zoom }));
 }
 
 // One panel serves every row, so the page's weight does not grow with the history.
-function show(row) {
-  const trend = data.trends[rows.indexOf(row)];
-  const runs = [...trend.run, ...trend.failed.map(([run]) => run)].sort((a, b) => a - b);
-  row.append(byId("detail"));
-  byId("message").textContent = trend.message;
-  byId("message").hidden = !trend.message;
-  byId("kernel").textContent = trend.kernel.join(" ");
-  byId("peer-figure").hidden = !trend.peers.length;
-  listSteps(trend.steps);
-  drawTrend(trend, runs.length ? runs : [0]);
-  drawPeers(trend, runs.length ? runs : [0]);
-}
-
-function filter() {
-  const words = byId("filter").value.toLowerCase().split(/\s+/);
-  const machine = byId("machine").value;
-  const states = tiles.filter((tile) => tile.ariaPressed === "true").map((tile) => tile.value);
+function show(next) {
+  const before = view;
+  view = next;
+  if (byId("filter").value !== view.search) byId("filter").value = view.search;
+  byId("machine").value = view.machine;
+  byId("notice").textContent = view.notice;
+  byId("notice").hidden = !view.notice;
+  for (const tile of tiles) tile.ariaPressed = view.states.includes(tile.value);
   for (const row of rows) {
-    const text = Object.values(row.dataset).join(" ").toLowerCase();
-    row.hidden = !words.every((word) => text.includes(word))
-      || (machine && row.dataset.machine !== machine)
-      || (states.length && !states.includes(row.className));
+    row.hidden = !passes(row, view);
+    row.open = row === view.row;
   }
   byId("none").hidden = rows.some((row) => !row.hidden);
+  if (view.row !== before?.row) {
+    (view.row ?? byId("store")).append(byId("detail"));
+    byId("facts").replaceChildren(view.row?.querySelector("template").content.cloneNode(true) ?? "");
+    fitTables();
+  }
+  if (view.row !== before?.row || String(view.zoom) !== String(before?.zoom)) drawOpenRow();
 }
 
-function openLinked() {
-  const row = rows.find((candidate) => anchor(candidate) === location.hash);
-  (row ?? rows[0]).open = true;
-  row?.scrollIntoView();
+function go(changes) {
+  const next = { ...view, ...changes, notice: "" };
+  if (next.row && !passes(next.row, next)) Object.assign(next, { row: null, zoom: null });
+  if (typing && "search" in changes) history.replaceState(null, "", addressOf(next));
+  else if (addressOf(next) !== location.hash) history.pushState(null, "", addressOf(next));
+  typing = "search" in changes;
+  show(next);
+}
+
+// As much of the row as fits, but always its top.
+function bringIntoSight(row) {
+  const { top, bottom } = row.getBoundingClientRect();
+  scrollBy(0, Math.min(top, Math.max(bottom - innerHeight, 0)));
+}
+
+function toggle(row) {
+  const top = row.getBoundingClientRect().top;
+  go({ row: row === view.row ? null : row, zoom: null });
+  scrollBy(0, row.getBoundingClientRect().top - top); // a row above it may have closed
+  bringIntoSight(row);
+}
+
+function followAddress() {
+  const before = view?.row;
+  typing = false;
+  show(viewInAddress());
+  if (view.row === before) return;
+  if (view.notice || !location.hash) scrollTo(0, 0);
+  else if (view.row) bringIntoSight(view.row);
 }
 
 for (const row of rows) {
-  row.addEventListener("toggle", () => row.open && show(row));
-  row.firstElementChild.addEventListener("click", () => history.replaceState(null, "", anchor(row)));
+  summaryOf(row).addEventListener("click", (event) => {
+    if (event.target.closest("a")) return;
+    event.preventDefault();
+    toggle(row);
+  });
+  // The browser opens a row by itself to show what its own search found.
+  row.addEventListener("toggle", () => row.open && row !== view.row && toggle(row));
 }
 for (const tile of tiles) {
   tile.addEventListener("click", () => {
-    tile.ariaPressed = tile.ariaPressed !== "true";
-    filter();
+    const others = view.states.filter((state) => state !== tile.value);
+    go({ states: others.length < view.states.length ? others : [...others, tile.value] });
   });
 }
-byId("filter").addEventListener("input", filter);
-byId("machine").addEventListener("change", filter);
-scheme.addEventListener("change", () => rows.filter((row) => row.open).forEach(show));
-addEventListener("hashchange", openLinked);
-openLinked();
-filter();
+byId("filter").addEventListener("input", ({ target }) => go({ search: target.value }));
+byId("machine").addEventListener("change", ({ target }) => go({ machine: target.value }));
+scheme.addEventListener("change", drawOpenRow);
+addEventListener("hashchange", followAddress);
+history.scrollRestoration = "manual";
+followAddress();

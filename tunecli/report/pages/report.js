@@ -3,8 +3,38 @@ const dots = (color, more) => ({ mode: "markers", marker: { color, size: 6, opac
 const guide = (x, y, name, dash) => (
   { x, y, name, mode: "lines", line: { color: colour("quiet"), width: 1.5, dash }, hoverinfo: "name" }
 );
-const NAME_PIXELS = 130; // with less room for each, the points' names would cover one another
+const LABEL_LENGTH = 28;
 const NO_TRIALS = "No trial of this workload was timed.";
+
+// Names differ at either end, so the middle goes.
+function shortened(name) {
+  const half = LABEL_LENGTH / 2;
+  return name.length > LABEL_LENGTH ? `${name.slice(0, half - 1)}…${name.slice(-half)}` : name;
+}
+
+// Each label, the largest share first, takes a free side of its point. With none, it is left out.
+function placeLabels(element) {
+  const boxOf = (part) => part.getBoundingClientRect();
+  const overlap = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
+  const frame = boxOf(element.querySelector(".nsewdrag"));
+  const taken = [...element.querySelectorAll(".scatterlayer .point, .legend")].map(boxOf);
+  for (const label of element.querySelectorAll(".textpoint")) {
+    label.style.display = label.style.translate = "";
+    const { x, y, width, height } = boxOf(label);
+    const [aside, level] = [width / 2 + 9, height / 2 + 6];
+    const sides = [[0, -2], [0, 2 * level + 2], [aside, level], [-aside, level]];
+    const boxAt = ([right, down]) => new DOMRect(x + right, y + down, width, height);
+    const isFree = (box) => box.left >= frame.left && box.right <= frame.right
+      && box.bottom <= frame.bottom && !taken.some((other) => overlap(box, other));
+    const side = sides.find((candidate) => isFree(boxAt(candidate)));
+    if (side) {
+      label.style.translate = `${side[0]}px ${side[1]}px`;
+      taken.push(boxAt(side));
+    } else {
+      label.style.display = "none";
+    }
+  }
+}
 
 function drawRoofline(element, machine) {
   const { flops_per_byte: x, gflops: y, peaks: [peak, bandwidth] } = machine;
@@ -12,13 +42,14 @@ function drawRoofline(element, machine) {
   const kernels = dots(colour("accent"), {
     x, y,
     showlegend: false,
-    text: machine.label.map(inert),
-    hovertemplate: "%{text}<br>%{y} GFLOP/s at %{x} FLOP/byte<extra></extra>",
+    mode: "markers+text",
+    textposition: "top center",
+    cliponaxis: false,
+    text: machine.label.map(shortened).map(inert),
+    hovertext: machine.label.map(inert),
+    hovertemplate: "%{hovertext}<br>%{y} GFLOP/s at %{x} FLOP/byte<extra></extra>",
   });
   Object.assign(kernels.marker, { size: 10, symbol: machine.effective.map((e) => (e ? "diamond" : "circle")) });
-  if (x.length * NAME_PIXELS <= element.clientWidth) {
-    Object.assign(kernels, { mode: "markers+text", textposition: "top center", cliponaxis: false });
-  }
   const traces = [kernels];
   if (peak) {
     const ridge = peak / bandwidth;
@@ -28,6 +59,9 @@ function drawRoofline(element, machine) {
   }
   const layout = { xaxis: logAxis("FLOP/byte"), yaxis: logAxis("GFLOP/s"), showlegend: true };
   draw(element, known.length ? traces : [], layout, "No workload has both a time and a FLOP count.");
+  if (!known.length) return;
+  placeLabels(element);
+  element.on("plotly_afterplot", () => placeLabels(element));
 }
 
 // A trial is [template, elapsed s, measured ms, predicted ms, estimated ms].
@@ -77,21 +111,21 @@ function drawPredicted(element, trials) {
   draw(element, traces, layout, "No trial carries a prediction.");
 }
 
-// A knob is [template, name, importance, best value]. Those of the best template with any are shown.
-function drawKnobs(element, knobs, templates) {
-  const index = templates.findIndex(([name]) => column(knobs, 0).includes(name));
-  const shown = knobs.filter((knob) => knob[0] === templates[index][0]).slice(0, 12);
-  const traces = index < 0 ? [] : [{
+// A knob is [template, label, importance]. Those of the winning template are shown.
+function drawKnobs(element, knobs, templates, winner) {
+  const index = templates.findIndex(([name]) => name === winner);
+  const shown = knobs.filter(([template]) => template === winner).slice(0, 12);
+  const traces = !shown.length ? [] : [{
     type: "bar",
     orientation: "h",
-    name: inert(templates[index][0]),
+    name: inert(winner),
     x: column(shown, 2),
-    y: shown.map(([, name, , best]) => inert(`${name} = ${best} `)),
+    y: shown.map(([, label]) => inert(`${label} `)),
     marker: { color: seriesColour(index) },
   }];
   const xaxis = axis("variance explained", { tickformat: ".0%", range: [0, 1] });
   const yaxis = axis("", { type: "category", autorange: "reversed", dtick: 1 });
-  draw(element, traces, { xaxis, yaxis, showlegend: true }, "Too few trials to tell.");
+  draw(element, traces, { xaxis, yaxis, showlegend: true }, "The winning template has too few trials to tell.");
 }
 
 document.querySelectorAll(".machine").forEach((section, number) => {
@@ -102,10 +136,12 @@ document.querySelectorAll(".machine").forEach((section, number) => {
   function drawSearch() {
     const index = select.selectedIndex;
     const { trials = [], templates = [], knobs = [] } = data.plots[machine.plots[index]] ?? {};
+    const winner = machine.template[index];
     drawProgress(chart("progress"), trials, templates, machine.default_ms[index]);
     drawTemplates(chart("templates"), templates);
     drawPredicted(chart("predicted"), trials);
-    drawKnobs(chart("knobs"), knobs, templates);
+    drawKnobs(chart("knobs"), knobs, templates, winner);
+    section.querySelector(".winner").textContent = winner && `It runs ${winner} with ${machine.config[index]}`;
   }
 
   function drawAll() {

@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from scipy.special import bdtr, stdtrit
 
 from tunecli.core.errors import InputError
 from tunecli.core.results import Result, Results
+from tunecli.peers import TF32
 
 # The worst first. The first three fail the gate.
 Verdict = Literal[
@@ -27,6 +28,19 @@ _LONE_SAMPLE = 0.1
 # A calibration that moves this much means other cores, where a kernel may move either way: two
 # virtual CPUs that come to share an L3 cache reach memory more slowly, and each other faster.
 _UPHEAVAL = 0.25
+
+
+class Choice(Protocol):
+    """The kernel that a run chose for a workload."""
+
+    @property
+    def template(self) -> str | None: ...
+    @property
+    def config(self) -> dict[str, Any] | None: ...
+    @property
+    def source(self) -> str | None: ...
+    @property
+    def code(self) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -138,7 +152,15 @@ def differences(
     ]
 
 
-def _causes(base: Result, new: Result) -> list[str]:
+def against_fastest(ratios: Mapping[str, float]) -> float:
+    """The least of the peers' ratios. TF32 is less exact, and so is only shown beside them."""
+    return min((r for name, r in ratios.items() if r > 0 and name != TF32.name), default=np.nan)
+
+
+def kernel_differences(base: Choice, new: Choice) -> list[str]:
+    """What is known to differ. Where the same code was generated, nothing else matters."""
+    if base.code and base.code == new.code:
+        return []
     if base.template and new.template and base.template != new.template:
         return [f"template: {base.template} → {new.template}"]
     notes = []
@@ -147,7 +169,16 @@ def _causes(base: Result, new: Result) -> list[str]:
         notes.append("the template's source changed")
     if base.config and new.config and (knobs := differences(base.config, new.config)):
         notes.append("config: " + ", ".join(knobs))
-    return notes + ["no longer tuned"] * (base.tuned is True and new.tuned is False)
+    if base.code and new.code and not notes:
+        notes.append("the generated code changed")
+    return notes
+
+
+def _causes(base: Result, new: Result) -> list[str]:
+    notes = kernel_differences(base, new)
+    if base.tuned is True and new.tuned is False:
+        notes.append("no longer tuned")
+    return notes
 
 
 def _failure(result: Result) -> str:

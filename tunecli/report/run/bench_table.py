@@ -5,13 +5,16 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tunecli.core.results import Result, Results, Timing
+from tunecli.report.parts import part_tables
 from tunecli.report.screen import show
 from tunecli.report.table import Table
 from tunecli.report.text import EFFECTIVE, failure, figure, machine_label, printable
 
 
 def _time(timing: Timing | None) -> str:
-    return "" if timing is None else figure(timing.median_ms) if timing.median_ms else timing.status
+    if timing is None:
+        return ""
+    return figure(timing.median_ms) if timing.median_ms else timing.status
 
 
 def _ratio(ratio: float | None) -> str:
@@ -19,20 +22,31 @@ def _ratio(ratio: float | None) -> str:
 
 
 def progress_line(result: Result) -> str:
-    line = f"{result.name}: {_time(result)}{' ms' * bool(result.median_ms)}"
-    return printable(line + (f", {_ratio(result.ratio)} the fastest peer" if result.ratio else ""))
+    line = f"{result.name}: {_time(result)}"
+    if result.median_ms:
+        line += " ms"
+    if result.ratio:
+        line += f", {_ratio(result.ratio)} the fastest peer"
+    return printable(line)
+
+
+def _rate(result: Result) -> str:
+    if not (result.flops and result.median_ms):
+        return ""
+    gflops = figure(result.flops / result.median_ms / 1e6)
+    return f"{gflops}*" if result.effective else gflops
 
 
 def _row(result: Result, peers: Sequence[str]) -> list[str]:
-    rate = result.flops / result.median_ms / 1e6 if result.flops and result.median_ms else None
+    untuned = "" if result.tuned else "(untuned default)"
     return [
         result.name,
         _time(result),
-        figure(rate) + "*" * bool(result.effective) if rate else "",
+        _rate(result),
         "" if result.error is None else f"{result.error:.1e}",
         *(_time((result.peers or {}).get(peer)) for peer in peers),
-        *[_ratio(result.ratio)] * bool(peers),
-        f"{result.template}{'' if result.tuned else ' (untuned default)'}",
+        _ratio(result.ratio),
+        f"{result.template} {untuned}".strip() if result.template else "",
     ]
 
 
@@ -66,11 +80,15 @@ def _notes(results: Results) -> list[str]:
 
 def print_results(results: Results) -> None:
     peers = list(dict.fromkeys(name for result in results.results for name in result.peers or ()))
-    figures = ["ms", "GFLOP/s", "error", *peers, *["ratio"] * bool(peers)]
+    figures = ["ms", "GFLOP/s", "error", *peers, "ratio"]
     headings = ["workload", *(f">{heading}" for heading in figures), "template"]
     rows = [_row(result, peers) for result in results.results]
     styles = ["" if result.status in ("ok", "built") else "red" for result in results.results]
-    show(Table(headings, rows, styles))
+    show(Table(headings, rows, styles).without_empty_columns())
+    for result in results.results:
+        if result.parts:
+            for table in part_tables(result.name, result.parts):
+                show("", table)
     if len(rows) > 1 and (classes := _classes(results.results)):
         show("", Table(["class", ">workloads", ">geometric mean", ">least", ">most"], classes))
     show(*_notes(results))

@@ -16,8 +16,9 @@ from tunecli.report.text import markdown, spreadsheet
 def print_tables(report: Report, file: IO[str]) -> None:
     for section in sections(report):
         show(section.machine, style="bold", file=file)
-        show(section.summary, "", style="dim", file=file)
-        for shown in section.tables:
+        show(section.summary, style="dim", file=file)
+        show(*section.findings, "", file=file)
+        for shown in section.tables + section.appendix:
             show(shown, "", file=file)
     show(*footnotes(report), style="dim", file=file)
 
@@ -26,8 +27,10 @@ def to_markdown(report: Report) -> str:
     blocks = []
     for section in sections(report):
         blocks += [f"## {markdown(section.machine)}", section.summary]
-        for shown in section.tables:
-            blocks += [f"### {shown.title}", shown.to_markdown()]
+        if section.findings:
+            blocks.append("\n".join(f"- {markdown(finding)}" for finding in section.findings))
+        for shown in section.tables + section.appendix:
+            blocks += [f"### {markdown(shown.title)}", shown.to_markdown()]
     notes = [f"Note: {markdown(note)}" for note in footnotes(report)]
     return "\n\n".join([*blocks, *notes]) + "\n"
 

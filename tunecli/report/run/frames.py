@@ -10,13 +10,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from tunecli.core.results import Result
+from tunecli.core.results import Part, Result
 from tunecli.core.settings import Settings
-from tunecli.report.run.lines import Lines, Series, against_fastest
+from tunecli.report.regression.verdicts import against_fastest
+from tunecli.report.run.lines import Lines, Series
+from tunecli.report.run.outlook import Outlook, outlook
+from tunecli.report.text import remedy
 
 Row = dict[str, Any]
 
 _IDENTITY = ["workload", "key", "machine"]
+_SPEED = (
+    "op count status tuned best_ms gflops effective roofline_share default_ms gain ratio".split()
+)
 _LATEST = ("status", "template", "median_ms", "samples_ms", "time")
 _NO_FAULT = ("ok", "built", "duplicate")
 _LEAST_TRIALS = 8  # of a template, before its knobs are ranked
@@ -49,9 +55,10 @@ class Report:
         rows = []
         for series in self._lines.series:
             counts = statuses[series.number]
-            best = self._best(series, counts)
+            best = self._best(series)
             ratios = {row["peer"]: row["ratio"] for row in self._peers[series.number]}
             shared = best | self._rates(series, best["best_ms"])
+            shared |= self._outlook(series, shared)
             shared |= {f"vs_{peer}": ratio for peer, ratio in ratios.items()}
             shared |= {
                 "ratio": against_fastest(ratios),
@@ -64,10 +71,10 @@ class Report:
                 for name, (op, count) in series.names.items()
             ]
         frame = pd.DataFrame(rows)
-        speed = (
-            "op count status tuned best_ms gflops effective roofline_share default_ms gain ratio"
-        )
-        first = [*_IDENTITY, *speed.split(), *sorted(peer_columns(frame))]
+        frame["total_ms"] = (frame["count"] * frame.best_ms).where(frame.status == "ok")
+        summed_ms = frame.total_ms.mask(_beside_its_nodes(frame))
+        frame["share"] = summed_ms / summed_ms.groupby(frame.machine).transform("sum")
+        first = [*_IDENTITY, *_SPEED, *sorted(peer_columns(frame))]
         return frame[[*first, *frame.columns.drop(first)]]
 
     @cached_property
@@ -76,9 +83,10 @@ class Report:
         hardware = {series.machine: series.hardware for series in self._lines.series}
         rows = []
         for machine, all_rows in self.workloads.groupby("machine", sort=False):
-            timed = all_rows[(all_rows.status == "ok") & all_rows.best_ms.notna()]
-            weights = timed["count"] * timed.best_ms
-            row = {"machine": machine, "workloads": len(all_rows), "timed": len(timed)}
+            timed = all_rows[all_rows.share.notna()]
+            weights = timed.total_ms
+            row = {"machine": machine, "workloads": len(all_rows)}
+            row["timed"] = all_rows.total_ms.count()
             row |= {"total_ms": weights.sum(min_count=1), "effective": bool(timed.effective.any())}
             for name in ("gflops", "roofline_share", "gain", "ratio", *peer_columns(timed)):
                 known = weights[timed[name].notna()].sum()
@@ -101,7 +109,7 @@ class Report:
             .replace(np.inf, np.nan),
         )
         frame["time"] = pd.to_datetime(frame.time.clip(0, 2**32), unit="s", utc=True)
-        return self._named(frame.drop(columns=["kind", "rivals", "candidate"]))
+        return self._named(frame.drop(columns=["kind", "rivals", "exhausted", "candidate"]))
 
     @cached_property
     def templates(self) -> pd.DataFrame:
@@ -125,6 +133,15 @@ class Report:
         return self._named(pd.DataFrame(rows, columns=columns))
 
     @cached_property
+    def parts(self) -> pd.DataFrame:
+        """The nodes of each whole model in running order, from its last `bench` that has them."""
+        rows = []
+        for series in self._lines.series:
+            parts = next((r.parts for _, r in reversed(series.benches) if r.parts), [])
+            rows += [{"series": series.number} | vars(part) for part in parts]
+        return self._named(pd.DataFrame(rows, columns=["series", *Part.model_fields]))
+
+    @cached_property
     def knobs(self) -> pd.DataFrame:
         """The share of the variance in log time that each knob explains by itself (epsilon²).
 
@@ -146,6 +163,8 @@ class Report:
                 parts.append(pd.DataFrame(part).reset_index())
         columns = ["series", "template", "knob", "importance", "best"]
         frame = pd.concat(parts) if parts else pd.DataFrame(columns=columns)
+        chosen = zip(frame.series, frame.template, frame.knob, strict=True)
+        frame["winner"] = np.array([self._winning_value(*knob) for knob in chosen], dtype=object)
         order = ["series", "template", "importance"]
         return self._named(frame.sort_values(order, ascending=[True, True, False]))
 
@@ -172,6 +191,8 @@ class Report:
         notes = []
         if outdated := len(self._lines.measurements) - len(self._current):
             notes.append(f"{outdated} records of an earlier template source are left out.")
+        if _beside_its_nodes(self.workloads).any():
+            notes.append("A whole model is left out of the total, which holds its nodes.")
         for series in self._lines.series:
             first, *others = series.names
             if others:
@@ -250,13 +271,47 @@ class Report:
             return None
         return series.benches[-1][1]
 
-    def _best(self, series: Series, statuses: Counter[str]) -> Row:
+    def _winning_value(self, series: int, template: str, knob: str) -> Any:
+        """None for a knob of a template that did not win."""
+        leader = self._leaders.get(series)
+        return leader["config"].get(knob) if leader and leader["template"] == template else None
+
+    @cached_property
+    def _lines_of(self) -> dict[Any, pd.DataFrame]:
+        """By series, with only the columns that tell how its search went."""
+        columns = ["kind", "status", "message", "median_ms", "exhausted"]
+        return dict(iter(self._current[columns].groupby(self._current.series)))
+
+    def _status(self, series: Series) -> tuple[str, str | None]:
+        """With the message of a failure: its last `bench`'s, or of its commonest cause."""
+        if bench := self._later_bench(series):
+            return bench.status, bench.message
+        if series.number in self._leaders:
+            return "ok", None
+        lines = self._lines_of[series.number]
+        if (lines.status == "built").any():
+            return "built", None
+        failed = lines[~lines.status.isin(_NO_FAULT)]
+        if failed.empty:
+            return "untuned", None
+        cause = Counter(failed.status).most_common(1)[0][0]
+        return cause, failed.message[failed.status == cause].iloc[-1]
+
+    def _outlook(self, series: Series, row: Row) -> Row:
+        """Unknown for a workload that failed, or that was tuned in a log which is not here."""
+        lines = self._lines_of.get(series.number)
+        if row["status"] != "ok" or (lines is None and row["tuned"]):
+            return dict.fromkeys(Outlook._fields)
+        if lines is None:
+            return outlook(np.array([]), False, np.nan)._asdict()
+        times_ms = lines.median_ms[lines.kind == "trial"].to_numpy()
+        roofline_share = np.nan if row["effective"] else row["roofline_share"]
+        return outlook(times_ms, lines.exhausted.iloc[-1], roofline_share)._asdict()
+
+    def _best(self, series: Series) -> Row:
         leader, bench = self._leaders.get(series.number), self._later_bench(series)
         line = leader or (vars(bench) if bench else {})
-        cause = (
-            "built" if statuses["built"] else next(iter(dict(statuses.most_common())), "untimed")
-        )
-        status = bench.status if bench else "ok" if leader else cause
+        status, message = self._status(series)
         best_ms = line.get("median_ms") if line.get("status") == "ok" else None
         gain = self._gains.get(series.number, np.nan)
         if best_ms and (line.get("default") or line.get("tuned") is False):
@@ -273,6 +328,8 @@ class Report:
             **{n: np.nan if line.get(n) is None else line[n] for n in ("error", "packed_bytes")},
             "template": line.get("template"),
             "config": line.get("config"),
+            "message": message,
+            "remedy": remedy(status),
         }
 
     def _rates(self, series: Series, best_ms: float) -> Row:
@@ -294,6 +351,12 @@ class Report:
 
 def peer_columns(frame: pd.DataFrame) -> Sequence[str]:
     return [name for name in frame.columns if name.startswith("vs_")]
+
+
+def _beside_its_nodes(workloads: pd.DataFrame) -> pd.Series:
+    """Which rows are whole models on a machine that has single workloads too."""
+    whole = workloads.op == "model"
+    return whole & ~whole.groupby(workloads.machine).transform("all")
 
 
 def _identity(series: Series, name: str) -> Row:

@@ -7,9 +7,8 @@ import logging
 import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -19,14 +18,13 @@ import pandas as pd
 
 from tunecli.core.errors import InputError
 from tunecli.core.log import read_lines
-from tunecli.core.results import Result, Results, read_results
-from tunecli.peers import TF32
+from tunecli.core.results import Result, read_results, seconds_of
 from tunecli.report.text import machine_label
 
 _PHASES = ("build", "check", "time")
 _SECONDS = tuple(f"{phase}_s" for phase in _PHASES)
 _WORDS = ("kind", "template", "source", "status")
-_FLAGS = ("default", "effective")
+_FLAGS = ("default", "effective", "exhausted")
 _NUMBERS = (
     "time",
     "elapsed_s",
@@ -139,22 +137,6 @@ class Lines:
             if self._found[spelling] is new:
                 self.series.append(new)
         return self._found[spelling]
-
-
-def against_fastest(ratios: Mapping[str, float]) -> float:
-    """The least of the peers' ratios. TF32 is less exact, and so is only shown beside them."""
-    return min((r for name, r in ratios.items() if r > 0 and name != TF32.name), default=np.nan)
-
-
-def seconds_of(results: Results, path: Path) -> float | None:
-    """When a run took place, in seconds since 1970."""
-    if not results.time:
-        return None
-    try:
-        moment = datetime.fromisoformat(results.time)
-    except ValueError:
-        raise InputError(f"{path}: the time {results.time!r} is not in ISO 8601") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _frame(cells: list[Any], merged: bool) -> pd.DataFrame:
