@@ -82,6 +82,20 @@ def test_torch_tries_its_packed_path(ask, keys):
     assert any(way.startswith("packed") for way in ask("torch", make_op(**CONV | keys)))
 
 
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"epilogue": "(hardswish(x) + residual) / 3"},
+        {"epilogue": "1 - clip(x + residual, -1, 2)"},
+        {"epilogue": "elu(x, 2) * gelu_tanh(x)", "op": "conv2d_transpose"},
+    ],
+)
+def test_peers_run_an_epilogue(ask, keys):
+    op = make_op(**CONV | keys)
+    assert {"eager", "packed"} <= set(ask("torch", op))
+    assert ask("onnxruntime", op) == ask("openvino", op) == ["graph"]
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])
 def test_other_types(ask, dtype):
     op = make_op(**CONV, dtype=dtype)

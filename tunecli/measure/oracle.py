@@ -20,12 +20,19 @@ _PEAK_FACTOR = 10  # one element may be this many tolerances off, relative to th
 
 
 class Expected:
-    """Reference values: the whole output, or that at the crossings of `picks`."""
+    """Reference values: the whole output, or that at the crossings of `picks`.
+
+    Where they are masked, rounding alone decides the output, and any value is right.
+    """
 
     def __init__(self, values: np.ndarray, picks: Picks | None = None) -> None:
-        self.values, self.picks = values, picks
-        finite = values.reshape(-1)
+        self.values, self.picks = np.asarray(values), picks
+        self.open = np.ma.getmask(values).reshape(-1) if np.ma.is_masked(values) else None
+        finite = self.values.reshape(-1)
+        finite = finite if self.open is None else finite[~self.open]
+        self.all_finite = self.open is None
         if not np.isfinite(finite).all():
+            self.all_finite = False
             finite = finite[np.isfinite(finite)]
         self.norm = math.sqrt(float(np.einsum("i,i", finite, finite, dtype=np.float64)))
         self.peak = max(float(finite.max(initial=0)), -float(finite.min(initial=0)))
@@ -33,10 +40,12 @@ class Expected:
     def error(self, out: np.ndarray) -> float:
         """The least tolerance that `out` meets: infinite where an element is wrongly not finite."""
         if self.picks is not None:
-            if _holds_poison(out):
+            if self.all_finite and _holds_poison(out):
                 return math.inf
             out = out[np.ix_(*self.picks)]
         got, wanted = out.reshape(-1), self.values.reshape(-1)
+        if self.open is not None:
+            got, wanted = got[~self.open], wanted[~self.open]
         wide = np.float64 if wanted.dtype.kind in "iu" else wanted.dtype
         squares = worst = 0.0
         for start in range(0, wanted.size, _CHUNK):
@@ -112,4 +121,6 @@ def expect(op: Op, inputs: Arrays, rng: np.random.Generator, flops: float) -> li
 def _stored(values: np.ndarray, dtype: str) -> np.ndarray:
     """Rounding a reference to float32 moves it by 3e-8, and halves the cost of every comparison."""
     kept = dtype if is_integer(dtype) or dtype == "float64" else "float32"
-    return np.ascontiguousarray(values, numpy_dtype(kept))
+    with np.errstate(over="ignore"):
+        stored = np.ascontiguousarray(values, numpy_dtype(kept))
+    return np.ma.array(stored, mask=np.ma.getmask(values)) if np.ma.is_masked(values) else stored

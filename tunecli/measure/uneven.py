@@ -17,17 +17,17 @@ import numpy as np
 from tunecli.core.records import WINDOW_FACTOR
 from tunecli.core.tensors import is_integer, numpy_dtype
 from tunecli.ops.base import Arrays, Op, widened
-from tunecli.ops.conv.activations import activate_array
 from tunecli.ops.conv.deformable import DeformableConv
 from tunecli.ops.conv.layer import Layer, LayeredOp, View, Window, image_view
 from tunecli.ops.conv.reference import channels_last, convolve
+from tunecli.ops.formula_doubts import with_errors
 
 # Where each part lies, as a share of the corner's length.
 _HOT_UNTIL, _NAN_AT, _QUIET_FROM, _ZEROS_FROM = 0.3, 0.4, 0.5, 0.75
 _HOT_ELEMENTS = 3
 _QUIET = 1e-4
 _TILE = 6  # outputs, beyond a window, that a corner has along each axis
-_EXACT_ACTIVATIONS = ("none", "relu", "relu6")
+_EXACT_EPILOGUES = ("x", "relu(x)", "relu6(x)")
 
 
 @dataclass(frozen=True)
@@ -35,18 +35,20 @@ class UnevenCase:
     inputs: Arrays
     output: View
     expected: np.ndarray  # of the corner, as `_corner` arranges it
-    allowed: np.ndarray  # how far each of those may be off
+    allowed: np.ndarray  # how far each of those may be off: infinite at an epilogue's pole
 
     def fault(self, out: np.ndarray) -> str | None:
         """What is wrong with this output, if anything."""
         got = _corner(out, self.output, self.expected.shape).astype(np.float64)
-        spoiled = np.isnan(self.expected)
+        judged = ~np.isinf(self.allowed)
+        got, expected, allowed = got[judged], self.expected[judged], self.allowed[judged]
+        spoiled = np.isnan(expected)
         if not np.isnan(got[spoiled]).all():
             return "a NaN in an output's window is lost"
         if not np.isfinite(got[~spoiled]).all():
             return "a NaN spreads to outputs whose window does not hold it"
-        beyond = np.abs(got - self.expected) > self.allowed
-        if (beyond & (self.allowed == 0)).any():
+        beyond = np.abs(got - expected) > allowed
+        if (beyond & (allowed == 0)).any():
             return "a window of zeros does not give exactly the bias"
         return "an output is spoiled by larger inputs outside its window" if beyond.any() else None
 
@@ -154,16 +156,18 @@ def _through(
     energy = energy.reshape(*x.shape[:-2], groups, -1).sum(-1)
     mean_square = np.vdot(weight, weight) / weight.size
     allowed = np.sqrt(summed(energy, np.full([*kernel, groups, 1, 1], mean_square)))
-    addends = []
+    named = {"x": sums}
     if bias := layer.bias:
-        addends.append(_strided(inputs[bias.name], sums.shape[-2:], [bias.group, bias.outer]))
+        given = _strided(inputs[bias.name], sums.shape[-2:], [bias.group, bias.outer])
+        named["x"] = sums + given.astype(np.float64)
     if residual := layer.residual:
-        addends.append(_corner(inputs[residual.name], residual, sums.shape))
-    addends = [addend.astype(np.float64) for addend in addends]
-    values = activate_array(layer.activation, layer.slope, sums + sum(addends))
-    rounding = _last_rounding(sum(map(np.abs, [values, *addends])), layer.y.dtype, tolerance)
-    exact = layer.activation in _EXACT_ACTIVATIONS and not residual
-    return values, np.where(exact & (allowed == 0), 0, allowed + rounding)
+        named["residual"] = _corner(inputs[residual.name], residual, sums.shape).astype(np.float64)
+    exact = (allowed == 0) & (str(layer.epilogue) in _EXACT_EPILOGUES)
+    errors = {"x": allowed + tolerance * np.abs(named["x"] - sums)}
+    values, allowed = with_errors(layer.epilogue, named, errors, tolerance)
+    allowed = allowed + _last_rounding(np.abs(np.nan_to_num(values)), layer.y.dtype, tolerance)
+    overflows = np.abs(values) > np.finfo(np.float16).max if layer.y.dtype == "float16" else False
+    return values, np.where(exact, 0, np.where(overflows, np.inf, allowed))
 
 
 def _of_deformable(op: DeformableConv, ordinary: Arrays, tolerance: float) -> UnevenCase:

@@ -4,10 +4,19 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, WithJsonSchema
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainSerializer,
+    PlainValidator,
+    WithJsonSchema,
+)
 
 from tunecli.core.errors import suggest
+from tunecli.core.tensors import is_integer
 from tunecli.ops.base import KeyProblem
+from tunecli.ops.formula import Formula, parse
 
 MAX_EXTENT = 2**31 - 1
 _LONGEST_TEXT = 200
@@ -79,6 +88,29 @@ Layout = Annotated[_Layout, choice(_Layout, nlc="nwc", ncl="ncw"), BeforeValidat
 Dtype = Annotated[
     _Dtype, choice(_Dtype, fp32="float32", fp64="float64", fp16="float16", bf16="bfloat16")
 ]
+
+
+def _formula(value: Any) -> Formula:
+    if not isinstance(value, Formula | str | int | float):
+        raise ValueError("expected a formula as text; in {…} or […], put it in quotes")
+    return (value if isinstance(value, Formula) else parse(str(value))).simplified()
+
+
+FormulaText = Annotated[
+    Formula, PlainValidator(_formula), PlainSerializer(str), WithJsonSchema({"type": "string"})
+]
+
+
+def check_formula(key: str, formula: Formula, names: Sequence[str], dtype: str) -> None:
+    for name in formula.names:
+        if name not in names:
+            raise KeyProblem(key, f"unknown name {name!r}; use {', '.join(names)}")
+    if is_integer(dtype) and (lacking := formula.not_for_integers()):
+        raise KeyProblem(
+            key,
+            f"{lacking} is not for integers, which take whole numbers, + - *, "
+            "abs, min, max, clip, relu and relu6",
+        )
 
 
 def per_axis(key: str, values: tuple[Any, ...], rank: int) -> tuple[Any, ...]:

@@ -141,6 +141,14 @@ class Formula:
         """With these names replaced, all at once."""
         return self.fold(lambda leaf: formulas.get(leaf.text, leaf), self.call)
 
+    def replaced(self, part: "Formula", other: "Formula") -> "Formula":
+        """With `other` wherever `part` stands."""
+
+        def swapped(node: Formula) -> Formula:
+            return other if node == part else node
+
+        return self.fold(swapped, lambda kind, *args: swapped(self.call(kind, *args)))
+
     def simplified(self) -> "Formula":
         """With spelt-out activations named, numbers combined, and `* 1` and `+ 0` dropped."""
 

@@ -1,6 +1,6 @@
 """Operators as ONNX graphs, for ONNX Runtime and OpenVINO."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial, singledispatch
 from typing import Any
 
@@ -12,8 +12,8 @@ from tunecli.core.tensors import Tensor, is_integer, numpy_dtype
 from tunecli.ops.base import Arrays, Op
 from tunecli.ops.conv.chain import Chain
 from tunecli.ops.conv.forward import AnyConv
-from tunecli.ops.conv.layer import Layer
 from tunecli.ops.conv.matmul import Matmul
+from tunecli.ops.formula import Formula
 from tunecli.peers.base import (
     NARROW,
     Run,
@@ -28,6 +28,8 @@ from tunecli.peers.forms import pads, steps, weight_form
 ABSENT = ""  # in the place of an optional input
 MICROSOFT = "com.microsoft"  # the domain of ONNX Runtime's own operators
 _OPSETS, _IR_VERSION = {"": 21, MICROSOFT: 1}, 10
+_NODES = {"+": "Add", "-": "Sub", "*": "Mul", "/": "Div", "negative": "Neg"}
+_NODES |= {"leaky_relu": "LeakyRelu", "hardswish": "HardSwish"}
 
 Value = str | np.ndarray  # a name in the graph, or a constant
 # From a model, its inputs and its outputs' memory, a call that runs it.
@@ -169,19 +171,31 @@ def window(op: Any) -> dict[str, Any]:
     return {"kernel_shape": op.kernel, "pads": flat_pads(op), **spacing}
 
 
-def _finish(g: Graph, y: Value, addends: Sequence[Value], layer: Layer) -> Value:
-    for addend in addends:
-        y = g.node("Add", y, addend)
-    match layer.activation:
-        case "none":
-            return y
-        case "relu6":
-            return g.node("Clip", y, *(g.number(bound, layer.y.dtype) for bound in (0, 6)))
-        case "leaky_relu":
-            return g.node("LeakyRelu", y, alpha=layer.slope)
-        case "silu":
-            return g.node("Mul", y, g.node("Sigmoid", y))
-    return g.node(layer.activation.capitalize(), y)
+def formula_nodes(g: Graph, formula: Formula, values: Mapping[str, Value], dtype: str) -> Value:
+    def leaf(part: Formula) -> Value:
+        return values[part.text] if part.value is None else g.number(part.value, dtype)
+
+    def apply(kind: str, x: Value, *rest: Value) -> Value:
+        fixed = bool(rest) and not isinstance(rest[0], str)
+        match kind:
+            case "relu6":
+                return g.node("Clip", x, g.number(0, dtype), g.number(6, dtype))
+            case "clip" if any(isinstance(bound, str) for bound in rest):
+                return g.node("Min", g.node("Max", x, rest[0]), rest[1])
+            case "leaky_relu" | "elu" if fixed:
+                return g.node(_NODES.get(kind, "Elu"), x, alpha=float(rest[0]))
+            case "leaky_relu" | "elu":
+                below = g.node("Mul", x if kind == "leaky_relu" else g.node("Elu", x), *rest)
+                return g.node("Where", g.node("Less", x, g.number(0, dtype)), below, x)
+            case "silu":
+                return g.node("Mul", x, g.node("Sigmoid", x))
+            case "gelu_tanh":
+                return g.node("Gelu", x, approximate="tanh")
+            case "hardsigmoid":
+                return g.node("HardSigmoid", x, alpha=1 / 6)
+        return g.node(_NODES.get(kind, kind.capitalize()), x, *rest)
+
+    return formula.fold(leaf, apply)
 
 
 @build.register
@@ -193,18 +207,18 @@ def _convolutions(op: AnyConv | Chain, g: Graph) -> Sequence[Value]:
         weight = g.reshape(weight, shape) if "M" in str(conv.weight_layout) else weight
         bias = [g.values[layer.bias.name]] if layer.bias else []
         attributes = window(conv) | {"group": layer.groups}
-        addends = []
         if is_integer(conv.dtype) and not conv.transposed:
             y = g.node("ConvInteger", y, weight, **attributes)
-            addends = [g.reshape(b, [-1] + [1] * conv.rank) for b in bias]
+            y = g.node("Add", y, g.reshape(bias[0], [-1] + [1] * conv.rank)) if bias else y
         elif conv.transposed:
             extra = conv.extra_outputs()
             y = g.node("ConvTranspose", y, weight, *bias, output_padding=extra, **attributes)
         else:
             y = g.node("Conv", y, weight, *bias, **attributes)
+        values = {"x": y}
         if layer.residual:
-            addends.append(x if isinstance(op, Chain) else g.image("residual", op.layout))
-        y = _finish(g, y, addends, layer)
+            values["residual"] = x if isinstance(op, Chain) else g.image("residual", op.layout)
+        y = formula_nodes(g, layer.epilogue, values, layer.y.dtype)
     return [g.in_layout(y, op.layout)]
 
 
@@ -214,5 +228,5 @@ def _matmul(op: Matmul, g: Graph) -> Sequence[Value]:
     a = g.transpose(g.values["input"], swap) if op.transpose_a else g.values["input"]
     b = g.transpose(g.values["weight"], swap) if op.transpose_b else g.values["weight"]
     y = g.node("MatMulInteger" if is_integer(op.dtype) else "MatMul", a, b)
-    addends = [g.values[name] for name in ("bias", "residual") if name in g.values]
-    return [_finish(g, y, addends, op.lowered()[0])]
+    y = g.node("Add", y, g.values["bias"]) if op.bias else y
+    return [formula_nodes(g, op.tail, g.values | {"x": y}, str(op.out_dtype))]

@@ -8,10 +8,12 @@ from typing import Any
 import torch
 
 from tunecli.ops.base import Op
+from tunecli.ops.conv.activations import after_sum
 from tunecli.ops.conv.chain import Chain
 from tunecli.ops.conv.deformable import DeformableConv
 from tunecli.ops.conv.forward import AnyConv
 from tunecli.ops.conv.layer import Layer
+from tunecli.ops.formula import parse
 from tunecli.ops.sampling.roi import Regions, RoiAlign
 from tunecli.peers import torch_graph as graph
 from tunecli.peers.base import Unsupported
@@ -35,7 +37,8 @@ class Form:
         return graph.convolutions(self._step, op, tensors)
 
     def _fuses(self, layer: Layer) -> bool:
-        return self.fused and layer.activation == "relu" and not layer.windows[0].transposed
+        relu = after_sum(layer.epilogue) == parse("relu(x)")
+        return self.fused and relu and not layer.windows[0].transposed
 
     def _ordered(self, tensor: Any) -> Any:
         """With two spatial axes or more: PyTorch keeps channels last for no fewer."""
@@ -51,7 +54,7 @@ class Form:
         bias, flat = t[layer.bias.name] if layer.bias else None, conv.rank == 1
         shape = [1] * flat + [*conv.stride], [0] * flat + even, [1] * flat + [*conv.dilation]
         extra = [0] * flat + [*conv.extra_outputs()]
-        finish = graph.finisher(layer, residual)
+        finish = graph.finisher(layer.epilogue, residual, weight)
 
         def convolve(x: Any) -> Any:
             if not self._fuses(layer):

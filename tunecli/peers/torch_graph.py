@@ -9,20 +9,34 @@ import torch.nn.functional as F
 
 from tunecli.core.tensors import is_integer
 from tunecli.ops.base import Op
+from tunecli.ops.conv.activations import after_sum
 from tunecli.ops.conv.chain import Chain
 from tunecli.ops.conv.forward import AnyConv
 from tunecli.ops.conv.gradient import BackwardData, BackwardWeight
 from tunecli.ops.conv.layer import Layer
 from tunecli.ops.conv.matmul import Matmul
 from tunecli.ops.conv.shape import ConvShape
+from tunecli.ops.formula import Formula, X
 from tunecli.peers.base import Unsupported, from_channels_first, to_channels_first
 from tunecli.peers.forms import pads, steps, weight_form
+from tunecli.peers.torch_formula import calls
 
 Tensors = dict[str, Any]
 Call = Callable[[], Any]  # gives the output, or a tuple of them
 Step = Callable[[Any], Any]
 
 _NO_POST_OP: Any = "none", [], ""
+_POST_OPS: dict[str, Any] = {
+    **{
+        n: (n, [], "")
+        for n in ("relu", "leaky_relu", "sigmoid", "tanh", "hardswish", "hardsigmoid")
+    },
+    "relu6": ("hardtanh", [0.0, 6.0], ""),
+    "clip": ("hardtanh", [], ""),
+    "silu": ("swish", [], ""),
+    "gelu": ("gelu", [], "none"),
+    "gelu_tanh": ("gelu", [], "tanh"),
+}
 CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
@@ -57,27 +71,24 @@ def packed(op: Op, t: Tensors) -> Call:
     raise Unsupported
 
 
-def finisher(layer: Layer, residual: Any) -> Step:
-    activate: Step = {
-        "none": lambda y: y,
-        "relu": torch.relu_,
-        "relu6": lambda y: y.clamp_(0, 6),
-        "leaky_relu": partial(F.leaky_relu_, negative_slope=layer.slope),
-        "sigmoid": torch.sigmoid_,
-        "silu": partial(F.silu, inplace=True),
-        "gelu": torch.ops.aten.gelu_,
-    }[layer.activation]
-    return activate if residual is None else lambda y: activate(y.add_(residual))
+def finisher(epilogue: Formula, residual: Any, like: Any) -> Step:
+    """In place where it can be. Its numbers take the type and device of `like`."""
+    if epilogue == X:
+        return lambda y: y
+    call = calls(epilogue, like if like.is_floating_point() else like.int(), scratch=True)
+    return lambda y: call({"x": y, "residual": residual})
 
 
-def _post_op(layer: Layer) -> tuple[str, list[float], str]:
-    named = {
-        "relu6": ("hardtanh", [0.0, 6.0], ""),
-        "leaky_relu": ("leaky_relu", [layer.slope], ""),
-        "silu": ("swish", [], ""),
-        "gelu": ("gelu", [], "none"),
-    }
-    return named.get(layer.activation, (layer.activation, [], ""))
+def _post_op(epilogue: Formula) -> tuple[tuple[str, list[float], str], Formula]:
+    """What oneDNN can fuse of the epilogue, and the rest of it."""
+    for part in epilogue.parts:
+        numbers = [arg.value for arg in part.args[1:]]
+        rest = epilogue.replaced(part, Formula.name("fused"))
+        if part.kind in _POST_OPS and part.args[0] == X and None not in numbers:
+            name, fixed, algorithm = _POST_OPS[part.kind]
+            if "x" not in rest.names:
+                return (name, [*fixed, *numbers], algorithm), rest.substitute({"fused": X})
+    return _NO_POST_OP, epilogue
 
 
 def padding(conv: ConvShape) -> tuple[list[int], list[int]]:
@@ -99,7 +110,7 @@ def _eager_step(conv: AnyConv, layer: Layer, t: Tensors, residual: Any) -> Step:
     if conv.constant_weights:
         last = conv.layout.endswith("C") and CHANNELS_LAST.get(weight.ndim)
         weight = weight.contiguous(memory_format=last or torch.contiguous_format)
-    (even, rest), finish = padding(conv), finisher(layer, residual)
+    (even, rest), finish = padding(conv), finisher(layer.epilogue, residual, weight)
     shape = conv.stride, even, conv.dilation, conv.transposed, conv.extra_outputs(), layer.groups
     if not any(rest):
         return lambda x: finish(torch.convolution(x, weight, bias, *shape))
@@ -113,10 +124,11 @@ def _packed_step(conv: AnyConv, layer: Layer, t: Tensors, residual: Any) -> Step
         raise Unsupported
     weight, bias = weight_of(conv, t[layer.w.name]), t[layer.bias.name] if layer.bias else None
     weight, ops = weight.contiguous(memory_format=CHANNELS_LAST[weight.ndim]), torch.ops.mkldnn
-    (even, rest), finish = padding(conv), finisher(layer, residual)
+    (even, rest), finish = padding(conv), finisher(layer.epilogue, residual, weight)
     size = [conv.input[axis] for axis in to_channels_first(conv.layout)]
     shape: list[Any] = [even, conv.stride, conv.dilation, layer.groups]
-    post_op = _post_op(layer)
+    post_op, unfused = _post_op(layer.epilogue)
+    finish_fused = finisher(unfused, residual, weight)
     pad: Step = partial(F.pad, pad=rest) if any(rest) else lambda x: x
     if is_integer(conv.dtype):
         step = _quantised(conv, layer, weight, bias, even, size)
@@ -125,18 +137,17 @@ def _packed_step(conv: AnyConv, layer: Layer, t: Tensors, residual: Any) -> Step
         shape.insert(1, conv.extra_outputs())
         weight = ops._reorder_convolution_transpose_weight(weight, *shape, size)
         convolve = ops._convolution_transpose_pointwise.default
-        if residual is None:
-            return lambda x: pad(convolve(x, weight, bias, *shape, *post_op))
-        return lambda x: finish(pad(convolve(x, weight, bias, *shape, *_NO_POST_OP)))
+        return lambda x: finish_fused(pad(convolve(x, weight, bias, *shape, *post_op)))
     size[2:] = [n + sum(pair) - 2 * min(pair) for n, pair in zip(size[2:], pads(conv), strict=True)]
     weight = ops._reorder_convolution_weight(weight, *shape, size)
     convolve, add = ops._convolution_pointwise.default, ops._convolution_pointwise.binary
-    if residual is None:
-        return lambda x: convolve(pad(x), weight, bias, *shape, *post_op)
-    if layer.activation in ("none", "relu"):  # all that it fuses after a sum
-        fused: Any = "add", 1.0, "relu" if layer.activation == "relu" else None, [], None
-        return lambda x: add(pad(x), residual, weight, bias, *shape, *fused)
-    return lambda x: finish(convolve(pad(x), weight, bias, *shape, *_NO_POST_OP))
+    later = after_sum(layer.epilogue)
+    if residual is None or later is None:
+        return lambda x: finish_fused(convolve(pad(x), weight, bias, *shape, *post_op))
+    relu = later == Formula.call("relu", X)  # all that it fuses after a sum
+    fused: Any = "add", 1.0, "relu" if relu else None, [], None
+    finish = finisher(X if relu else later, None, residual)
+    return lambda x: finish(add(pad(x), residual, weight, bias, *shape, *fused))
 
 
 def _quantised(
@@ -205,7 +216,7 @@ def _matrices(op: Matmul, t: Tensors) -> tuple[Any, Any]:
 
 @eager.register
 def _matmul(op: Matmul, t: Tensors) -> Call:
-    (a, b), finish = _matrices(op, t), finisher(op.lowered()[0], t.get("residual"))
+    (a, b), finish = _matrices(op, t), finisher(op.tail, t.get("residual"), t["weight"])
     out = a.new_empty(op.outputs()[0].shape, dtype=torch.int32 if is_integer(op.dtype) else None)
     if op.bias and not is_integer(op.dtype):
         with_bias = torch.baddbmm if op.batch else torch.addmm
@@ -220,9 +231,13 @@ def _matmul(op: Matmul, t: Tensors) -> Call:
 def _linear(op: Matmul, t: Tensors) -> Call:
     if op.batch or not op.constant_weights or is_integer(op.dtype):
         raise Unsupported
-    (a, b), (layer,), ops = _matrices(op, t), op.lowered(), torch.ops.mkldnn
+    (a, b), ops = _matrices(op, t), torch.ops.mkldnn
     weight, bias = ops._reorder_linear_weight(b.mT.contiguous(), op.m), t.get("bias")
-    if not op.residual:
-        return partial(ops._linear_pointwise.default, a, weight, bias, *_post_op(layer))
-    finish = finisher(layer, None)
+    later = after_sum(op.tail)
+    if not op.takes_residual or later is None:
+        post_op, unfused = _post_op(op.tail)
+        linear = partial(ops._linear_pointwise.default, a, weight, bias, *post_op)
+        finish = finisher(unfused, t.get("residual"), a)
+        return linear if unfused == X else lambda: finish(linear())
+    finish = finisher(later, None, a)
     return lambda: finish(ops._linear_pointwise.binary(a, t["residual"], weight, bias, "add"))

@@ -63,6 +63,12 @@ def test_edge_cases(device, workload):
     assert_right(device.call(cuda_checks.outcomes, keys, EMITTED, 0), defaults=True)
 
 
+@pytest.mark.parametrize("keys", [CONV, HALF], ids=["float32", "float16"])
+def test_an_epilogue_is_any_formula(device, keys):
+    keys = keys | {"activation": "none", "epilogue": "max(mish(x), residual) * sin(x) / 3"}
+    assert_right(device.call(cuda_checks.outcomes, keys, [], 0), defaults=True)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16", "int8"])
 def test_the_generic_template_takes_any_type(device, dtype):
     keys = CONV | {"dtype": dtype, "activation": "relu" if "int" in dtype else "gelu"}

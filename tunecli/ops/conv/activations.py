@@ -1,45 +1,40 @@
-"""Activations, in NumPy for the reference and as scalar TVM expressions."""
+"""The keys `activation` and `residual`, which are short ways to write the usual epilogues."""
 
-import math
-from typing import Annotated, Any, Literal
-
-import numpy as np
+from typing import Annotated, Any, Literal, get_args
 
 from tunecli.ops.fields import choice
+from tunecli.ops.formula import Formula, X
 
 _Name = Literal["none", "relu", "relu6", "leaky_relu", "sigmoid", "silu", "gelu"]
 Activation = Annotated[_Name, choice(_Name, swish="silu", leakyrelu="leaky_relu")]
 
-
-def activate_array(name: str, slope: float, x: np.ndarray) -> np.ndarray:
-    if name in ("relu", "relu6"):
-        return np.clip(x, 0, 6 if name == "relu6" else None)
-    if name == "leaky_relu":
-        return np.where(x < 0, x * slope, x)
-    if name == "none":
-        return x
-    from scipy.special import expit, ndtr
-
-    return expit(x) if name == "sigmoid" else x * (expit(x) if name == "silu" else ndtr(x))
+DEFAULT_SLOPE = 0.01
+RESIDUAL = Formula.name("residual")
 
 
-def activate_scalar(name: str, slope: float, x: Any, dtype: str) -> Any:
-    """Compares rather than taking a maximum, so that a NaN stays one."""
-    from tvm import tirx
+def formula_of(activation: str, negative_slope: float, residual: bool) -> Formula:
+    total = X + RESIDUAL if residual else X
+    if activation == "leaky_relu":
+        return Formula.call(activation, total, negative_slope)
+    return total if activation == "none" else Formula.call(activation, total)
 
-    def number(value: float) -> Any:
-        return tirx.const(value, dtype)
 
-    match name:
-        case "relu":
-            return tirx.Select(x < number(0), number(0), x)
-        case "relu6":
-            return tirx.Select(x < number(0), number(0), tirx.Select(x > number(6), number(6), x))
-        case "leaky_relu":
-            return tirx.Select(x < number(0), x * number(slope), x)
-        case "sigmoid" | "silu":
-            return (x if name == "silu" else number(1)) / (number(1) + tirx.exp(-x))
-        case "gelu":
-            erfc = "erfc" if dtype == "float64" else "erfcf"
-            return x * number(0.5) * tirx.call_pure_extern(dtype, erfc, x * number(-math.sqrt(0.5)))
-    return x
+def after_sum(epilogue: Formula) -> Formula | None:
+    """The rest of the epilogue, if it starts by adding the residual or has none."""
+    if "residual" not in epilogue.names:
+        return epilogue
+    rest = epilogue.replaced(X + RESIDUAL, Formula.name("sum"))
+    return rest.substitute({"sum": X}) if rest.names == ("sum",) else None
+
+
+def keys_of(epilogue: Formula) -> dict[str, Any] | None:
+    """The arguments of `formula_of` that give this epilogue, if any do."""
+    slope = epilogue.args[1].value if epilogue.kind == "leaky_relu" else DEFAULT_SLOPE
+    if slope is None or abs(slope) == float("inf"):
+        return None
+    keys: dict[str, Any] = {
+        "activation": epilogue.kind if epilogue.kind in get_args(_Name) else "none",
+        "negative_slope": slope,
+        "residual": "residual" in epilogue.names,
+    }
+    return keys if formula_of(**keys) == epilogue else None

@@ -16,6 +16,7 @@ from tunecli.ops.conv.forward import AnyConv
 from tunecli.ops.conv.layer import Layer, View
 from tunecli.ops.conv.weighted import Weighted
 from tunecli.ops.fields import Layout, Sizes
+from tunecli.ops.formula import Formula
 
 MAX_LAYERS = 16
 _OF_THE_CHAIN = {"layout", "input", "dtype", "weight_dtype", "out_dtype", "constant_weights"}
@@ -66,14 +67,35 @@ class Chain(Weighted):
     def _settle_layers(self) -> Self:
         if is_integer(self.dtype):
             raise KeyProblem("dtype", "a chain does not requantise; tune integer layers apart")
-        if self.residual and (shape := self.convs[-1].out_shape) != self.input:
-            raise KeyProblem("residual", f"the output {list(shape)} differs from the input")
+        last = self.convs[-1]
+        for index, conv in enumerate(self.convs[:-1]):
+            if conv.takes_residual:
+                only = "only the last layer has a residual, which is the chain's input"
+                raise LayerProblem(index, KeyProblem("epilogue", only))
+        if last.takes_residual and last.out_shape != self.input:
+            differs = f"the output {list(last.out_shape)} differs from the input"
+            if self.residual:
+                raise KeyProblem("residual", differs)
+            cause = KeyProblem("epilogue", f"residual is the chain's input, but {differs}")
+            raise LayerProblem(len(self.convs) - 1, cause)
         hidden = _OF_THE_CHAIN | {"residual"}
         dumps = (
             c.model_dump(mode="json", exclude=hidden, exclude_defaults=True) for c in self.convs
         )
-        self._settle(layers=tuple(dumps))
+        self._settle(layers=tuple(dumps), residual=last.residual)
         return self
+
+    @property
+    def tail(self) -> Formula:
+        """Of the last layer, where `residual` is the chain's input."""
+        return self.convs[-1].tail
+
+    def with_epilogue(self, formula: Formula | str) -> Self:
+        """The same chain with this in place of its `tail`."""
+        *earlier, last = self.layers
+        last = {k: v for k, v in last.items() if k not in ("activation", "negative_slope")}
+        layers = [*earlier, last | {"epilogue": formula}]
+        return self.model_validate(self.model_dump() | {"layers": layers, "residual": False})
 
     def _name(self, index: int, name: str) -> str:
         """The chain's name for a tensor of one layer."""
@@ -117,7 +139,7 @@ class Chain(Weighted):
     def reference(self, arrays: Arrays) -> Sequence[np.ndarray]:
         arrays = dict(arrays)
         for index, conv in enumerate(self.convs):
-            own = {t.name: arrays[self._name(index, t.name)] for t in conv.inputs()}
+            own = {t.name: np.asarray(arrays[self._name(index, t.name)]) for t in conv.inputs()}
             (arrays[self._name(index, "output")],) = conv.reference(own)
         return [arrays["output"]]
 

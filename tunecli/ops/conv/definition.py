@@ -5,8 +5,8 @@ from itertools import chain
 from typing import Any
 
 from tunecli.core.tensors import Tensor
-from tunecli.ops.conv.activations import activate_scalar
 from tunecli.ops.conv.layer import Layer, View, Window
+from tunecli.ops.maths import Maths
 
 
 def read(tensor: Any, view: View, indices: Sequence[Any], counts: Sequence[int]) -> Any:
@@ -73,11 +73,11 @@ def define_layer(layer: Layer, tensors: dict[str, Any], output: Tensor) -> Any:
 
     def finished(*at: Any) -> Any:
         n, g, k, *outs = coordinates(layer.y, output.shape, at, y_counts)
-        value = sums[at]
+        values = {"x": sums[at]}
         if layer.bias:
-            value += element(layer.bias, (k, g), w_counts)
+            values["x"] += element(layer.bias, (k, g), w_counts)
         if layer.residual:
-            value += element(layer.residual, (n, g, k, *outs), y_counts)
-        return activate_scalar(layer.activation, layer.slope, value, wide).astype(output.dtype)
+            values["residual"] = element(layer.residual, (n, g, k, *outs), y_counts)
+        return layer.epilogue.emit(Maths(), values).astype(output.dtype)
 
     return te.compute(output.shape, finished, output.name)

@@ -46,9 +46,8 @@ class AnyConv(Finished, ConvShape):
             self.weight_view(tensors["weight"]),
             image("output"),
             bias if self.bias else None,
-            image("residual") if self.residual else None,
-            self.activation,
-            self.negative_slope,
+            image("residual") if self.takes_residual else None,
+            self.tail,
             self.constant_weights,
         )
         return (layer,)
@@ -69,7 +68,7 @@ class AnyConv(Finished, ConvShape):
         x = channels_last(arrays["input"], self.layout)
         sums = convolve(self.windows, x, grouped_weight(self, arrays["weight"]), picks)
         residual = None
-        if self.residual:
+        if self.takes_residual:
             residual = channels_last(arrays["residual"], self.layout)
             residual = residual[np.ix_(*picks)] if picks else residual
         return in_layout(self._finish(sums, arrays.get("bias"), residual), self.layout)

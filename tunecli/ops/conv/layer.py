@@ -9,6 +9,7 @@ from typing import Any
 
 from tunecli.core.tensors import Tensor, is_integer
 from tunecli.ops.base import Op
+from tunecli.ops.formula import Formula, X
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class View:
 
 @dataclass(frozen=True)
 class Layer:
-    """y[n, g, k, o…] = activation(bias + residual + Σ x[n, g, c, i…] * w[k, g, c, t…])."""
+    """y[n, g, k, o…] = epilogue(bias + Σ x[n, g, c, i…] * w[k, g, c, t…], residual)."""
 
     batch: int
     groups: int
@@ -83,8 +84,7 @@ class Layer:
     y: View
     bias: View | None = None
     residual: View | None = None
-    activation: str = "none"
-    slope: float = 0.0
+    epilogue: Formula = X  # of `x` and, if there is one, `residual`
     constant_weights: bool = True  # false: they are packed in every call
 
     def region(self, role: str) -> str:

@@ -54,9 +54,8 @@ class Matmul(Finished):
             View("weight", str(self.weight_dtype), w_column, k * n, w_k, (0,)),
             result("output"),
             View("bias", out_dtype, 1, 0) if self.bias else None,
-            result("residual") if self.residual else None,
-            self.activation,
-            self.negative_slope,
+            result("residual") if self.takes_residual else None,
+            self.tail,
             self.constant_weights,
         )
         return (layer,)

@@ -1,6 +1,7 @@
-"""What convolutions and matrix products share: weights, a bias, a residual and an activation."""
+"""What convolutions and matrix products share: weights, a bias and an epilogue."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -8,12 +9,13 @@ from pydantic import Field, model_validator
 
 from tunecli.core.tensors import Tensor, is_integer
 from tunecli.ops.base import Arrays, KeyProblem, random_array
-from tunecli.ops.conv.activations import Activation, activate_array
+from tunecli.ops.conv.activations import DEFAULT_SLOPE, RESIDUAL, Activation, formula_of, keys_of
 from tunecli.ops.conv.definition import define_layer
 from tunecli.ops.conv.layer import LayeredOp
 from tunecli.ops.conv.shape import Typed
-
-_SLOPE = 0.01
+from tunecli.ops.fields import FormulaText, check_formula
+from tunecli.ops.formula import Formula, X
+from tunecli.ops.formula_doubts import with_doubts
 
 
 class Weighted(Typed, LayeredOp):
@@ -39,20 +41,50 @@ class Weighted(Typed, LayeredOp):
 
 
 class Finished(Weighted):
-    """A weighted operator whose sums pass through bias, residual and activation, in that order."""
+    """A weighted operator whose sums get a bias, and then pass through an epilogue."""
 
     bias: bool = Field(False, description="adds one value per output channel")
     residual: bool = Field(False, description="adds a second input, after the bias")
     activation: Activation = Field("none", description="applied last")
-    negative_slope: float = Field(_SLOPE, description="of leaky_relu")
+    negative_slope: float = Field(DEFAULT_SLOPE, description="of leaky_relu")
+    epilogue: FormulaText | None = Field(
+        None,
+        description="in place of activation and residual: a formula of x, the sum with its bias, "
+        "and perhaps of a second input, residual",
+    )
 
     @model_validator(mode="after")
-    def _check_activation(self) -> Self:
+    def _settle_epilogue(self) -> Self:
         if is_integer(self.dtype) and self.activation not in ("none", "relu", "relu6"):
             raise KeyProblem("activation", "integer results take only relu or relu6")
-        if self.negative_slope != _SLOPE and self.activation != "leaky_relu":
+        if self.negative_slope != DEFAULT_SLOPE and self.activation != "leaky_relu":
             raise KeyProblem("negative_slope", "has no effect; set activation: leaky_relu")
+        if self.epilogue is None:
+            return self
+        if self.residual or self.activation != "none":
+            key = "residual" if self.residual else "activation"
+            raise KeyProblem("epilogue", f"excludes the key {key}; say all of it in the formula")
+        check_formula("epilogue", self.epilogue, ("x", "residual"), self.dtype)
+        if "x" not in self.epilogue.names:
+            raise KeyProblem("epilogue", "must use x, the sum with its bias")
+        epilogue = self.epilogue.replaced(RESIDUAL + X, X + RESIDUAL)
+        keys = keys_of(epilogue)
+        self._settle(**keys or {}, epilogue=None if keys else epilogue)
         return self
+
+    @cached_property
+    def tail(self) -> Formula:
+        """All that follows the bias, whichever keys say it: `x` if nothing does."""
+        return self.epilogue or formula_of(self.activation, self.negative_slope, self.residual)
+
+    @property
+    def takes_residual(self) -> bool:
+        return "residual" in self.tail.names
+
+    def with_epilogue(self, formula: Formula | str) -> Self:
+        """The same operator with this in place of its `tail`."""
+        keys = self.model_dump(exclude={"residual", "activation", "negative_slope"})
+        return self.model_validate(keys | {"epilogue": formula})
 
     def _tensors(
         self, x: tuple[int, ...], weight: tuple[int, ...], out_channels: int
@@ -64,13 +96,15 @@ class Finished(Weighted):
         ]
         if self.bias:
             found.append(Tensor("bias", (out_channels,), y.dtype, self.constant_weights))
-        return found + [Tensor("residual", y.shape, y.dtype)] * self.residual
+        return found + [Tensor("residual", y.shape, y.dtype)] * self.takes_residual
 
     def _finish(self, sums: np.ndarray, bias: Any, residual: Any) -> np.ndarray:
         """With the channels last."""
-        for addend in bias, residual:
-            if addend is not None:
-                sums += addend.astype(np.float64)
-        if is_integer(self.dtype):
-            sums = sums.astype(np.int64).astype(np.int32)  # wraps, as the hardware does
-        return activate_array(self.activation, self.negative_slope, sums)
+        if bias is not None:
+            sums += bias.astype(np.float64)
+        arrays = {"x": sums} if residual is None else {"x": sums, "residual": residual}
+        if is_integer(self.dtype):  # they wrap, as in the hardware
+            whole = {name: a.astype(np.int64).astype(np.int32) for name, a in arrays.items()}
+            return self.tail.evaluate(whole)
+        wide = {name: a.astype(np.float64, copy=False) for name, a in arrays.items()}
+        return with_doubts(self.tail, wide, exact=["residual"])

@@ -6,8 +6,9 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from tunecli.core.tensors import ITEM_BYTES
-from tunecli.ops.conv.activations import activate_scalar
 from tunecli.ops.conv.layer import Layer, View
+from tunecli.ops.formula import X
+from tunecli.ops.maths import StatementMaths
 from tunecli.templates.cuda.emit.frame import VECTOR_BYTES, Frame, Launch
 from tunecli.templates.tir import Expr, Memory, round_up
 
@@ -40,7 +41,7 @@ def into_parts(frame: Frame, layer: Layer, count: int) -> Layer:
     channels = round_up(layer.out_channels, 4)
     y = dense_view("parts", "float32", layer.batch, layer.out_size, channels)
     y = replace(y, name=frame.reserve(y.name, y.dtype, count * layer.groups * y.group))
-    return replace(layer, out_channels=channels, y=y, bias=None, residual=None, activation="none")
+    return replace(layer, out_channels=channels, y=y, bias=None, residual=None, epilogue=X)
 
 
 def finish(
@@ -56,19 +57,17 @@ def finish(
         first, values = k.let(channel + part * width, "channel"), sums + part * width
         place = k.let(at + y.at(0, group, first), "at")
         with k.when(first < total):
-            addends = []
+            bias = residual = None
             if layer.bias:
-                addends.append(
-                    k.load(k.memory(layer.bias.name) + layer.bias.at(first, group), width)
-                )
+                bias = k.load(k.memory(layer.bias.name) + layer.bias.at(first, group), width)
             if layer.residual:
-                addends.append(k.load(k.memory(layer.residual.name) + place, width))
+                residual = k.load(k.memory(layer.residual.name) + place, width)
             results = k.floats(width, "results")
             with k.unrolled(width) as i:
-                value = k.let(sum((k.read(a, i) for a in addends), k.read(values, i)))
-                k.write(
-                    results, i, activate_scalar(layer.activation, layer.slope, value, "float32")
-                )
+                named = {"x": k.read(values, i) + k.read(bias, i) if bias else k.read(values, i)}
+                if residual:
+                    named["residual"] = k.read(residual, i)
+                k.write(results, i, layer.epilogue.emit(StatementMaths(k), named))
             k.copy(k.memory(y.name) + place, results, width)
 
 

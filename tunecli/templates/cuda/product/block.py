@@ -32,6 +32,7 @@ from tunecli.templates.cuda.emit.views import (
 from tunecli.templates.cuda.product.walk import Borders, Phase, Walk, split_tap, walk
 from tunecli.templates.tir import Expr, Memory, Variable, ceil_div, round_up
 
+_SHORT_EPILOGUE = 12  # instructions; a longer one is not repeated for each of a thread's sums
 # (kernel, group, output channel, input channel, taps, whether these exist) -> the weight
 Weight = Callable[[Launch, Expr, Expr, Expr, Sequence[Expr], Expr], Expr]
 Fetch = Callable[[Expr, Memory], None]  # starts copying a step's two tiles into a stage
@@ -148,7 +149,7 @@ class Product:
         self.weights *= self.weight_tile
         self.lanes = engine.depth // shape.vector  # threads that load one row of the inputs
         self.passes = ceil_div(self.input_rows * self.lanes, engine.threads)
-        plain = layer.y.channel == 1 and layer.activation not in ("sigmoid", "silu", "gelu")
+        plain = layer.y.channel == 1 and layer.epilogue.cost <= _SHORT_EPILOGUE
         self.staged = not (engine.slices == 1 and engine.run == 4 and (plain or split > 1))
         self.sums_pitch = engine.columns + 16 // engine.run  # spreads the rows over the banks
 

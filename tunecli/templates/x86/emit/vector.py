@@ -38,7 +38,8 @@ _ANY_LANE = """
 define i32 @any_of_{0}(<{0} x i32> %values) {{
   %set = icmp ne <{0} x i32> %values, zeroinitializer
   %bits = bitcast <{0} x i1> %set to i{0}
-  %any = zext i{0} %bits to i32
+  %some = icmp ne i{0} %bits, 0
+  %any = zext i1 %some to i32
   ret i32 %any
 }}
 """
