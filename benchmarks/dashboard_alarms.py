@@ -21,6 +21,7 @@ from synthetic_nights import false_alarms, is_caught, noisy_nights
 from tunecli.report.dashboard.history import read_archive
 
 NIGHTS = 30  # before the slowdown
+MORNINGS = 5  # of each history, on which false alarms are counted
 SLOWDOWNS = [(1.25, 1), (1.15, 3)]  # each factor, and the runs within which it must show
 NOISES = {
     "5%, one workload alone": {"workloads": 1},
@@ -40,7 +41,7 @@ def record(folder: Path, runs: int) -> None:
 
 
 def measure(label: str, histories: list) -> None:
-    """Each history has its slowdown in another workload, and its last morning judged without."""
+    """Each history has its slowdown in another workload, and its last mornings judged without."""
     print(label)
     for factor, runs in SLOWDOWNS:
         for new_kernel in (True, False):
@@ -50,8 +51,8 @@ def measure(label: str, histories: list) -> None:
             )
             kernel = "another config" if new_kernel else "the same kernel"
             print(f"  {factor - 1:.0%} within {runs} runs, {kernel}: {caught} of {len(histories)}")
-    alarms = sum(map(false_alarms, histories))
-    judged = sum(len(nights[0]) for nights in histories)
+    mornings = [nights[: len(nights) - back] for nights in histories for back in range(MORNINGS)]
+    alarms, judged = sum(map(false_alarms, mornings)), sum(len(nights[0]) for nights in mornings)
     print(f"  false alarms: {alarms} of {judged} workload-nights", flush=True)
 
 

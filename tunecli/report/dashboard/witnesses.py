@@ -19,6 +19,7 @@ from tunecli.report.dashboard.shifts import Shift, find_shifts, fit, noise_of, r
 _NEIGHBOURS = 16  # the other workloads that are asked: those nearest in the run
 _USUAL_RUNS = 15  # around a run, whose median is a witness's usual time
 _MOST_SENSITIVITY = 2
+_LEAST_NOISE = 0.2  # times the threshold: assuming less finds only shifts too small to matter
 _CLEAR = 2.5  # standard errors by which a witness must move to count
 # Neighbouring runs share their luck, so more of them soon add no evidence. Memory's speed wanders
 # for weeks, so that any number of runs on each side count as one.
@@ -79,6 +80,7 @@ class Witnesses:
         # An estimate from few runs is itself uncertain. Within that, be like the other workloads.
         doubt = own_noise / np.sqrt(2 * len(line.runs))
         noise = np.clip(np.median(self._noises), own_noise - doubt, own_noise + doubt)
+        noise = max(noise, _LEAST_NOISE * self._least)
         logs = line.own[line.runs] - self.weather[index]
         return find_shifts(logs, noise, line.rebuilt, self._least)
 

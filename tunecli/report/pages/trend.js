@@ -2,6 +2,7 @@
 const byId = (id) => document.getElementById(id);
 const LABELLED_MARKS = 6; // more labels would cover one another
 const TICK_PIXELS = 130;
+const MOST_DOTS = 100; // on a peer's line
 
 const runName = (run) => inert(data.runs[run].name.slice(-16));
 const describe = (run) => inert([data.runs[run].name, data.runs[run].date].filter(Boolean).join(", "));
@@ -73,11 +74,11 @@ function drawTimes(trend, shown) {
   const yaxis = axis("ms", { range: [0, top], fixedrange: true });
   const xaxis = runAxis(byId("trend"), shown);
   draw(byId("trend"), traces, { xaxis, yaxis, shapes, annotations, showlegend: false });
-  const noise = trend.ms.length < 4 ? "an assumed noise, for want of runs" : "the noise from run to run";
+  const noise = trend.ms.length < 4 ? "assumed noise" : "noise";
   const width = (100 * trend.band - 100).toFixed(0);
-  const zooming = canZoom() ? " Drag to zoom, and double-click to undo." : "";
+  const zooming = canZoom() ? " Drag to zoom; double-click to undo." : "";
   byId("band").textContent = trend.ms.length
-    ? `A dot is a run's tenth percentile. The band is ${noise}, ±${width}%.${zooming}`
+    ? `Each run's tenth percentile, in a band of ${noise}, ±${width}%.${zooming}`
     : "It has never been timed.";
 }
 
@@ -85,7 +86,8 @@ function drawPeers(trend, shown) {
   const text = trend.run.map(describe);
   const traces = trend.peers.map(([name, y], index) => ({
     name: inert(name), x: trend.run, y, text,
-    mode: "lines+markers", // a run without the peer leaves a gap, and a lone one is a dot
+    // A run without the peer leaves a gap, and a lone one is a dot. Thousands of dots draw slowly.
+    mode: y.filter(Boolean).length > MOST_DOTS ? "lines" : "lines+markers",
     line: { color: seriesColour(index + 1), width: 1.2 },
     marker: { size: shown[1] - shown[0] > 30 ? 2 : 5 },
     hovertemplate: "%{y}×<br>%{text}",
