@@ -36,7 +36,7 @@ class _MultiplyAdds(Step):
 
     def run(self, f: Function) -> None:
         lanes = lanes_of(f.cpu, "float32")
-        with f.parallel():
+        with f.parallel(f.threads):
             values = f.memory("values")  # zeros, but the compiler cannot know it
             factor = f.let(f.load(values, lanes * _CHAINS, lanes))
             sums = [f.variable(f.load(values, lanes * i, lanes)) for i in range(_CHAINS)]

@@ -112,7 +112,7 @@ class Algorithm(Step, ABC):
 
     @abstractmethod
     def pack_weights(self, f: Function) -> None:
-        """One thread's share."""
+        """One piece's share."""
 
 
 def flattened(layer: Layer) -> Layer:

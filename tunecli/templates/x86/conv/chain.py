@@ -1,6 +1,6 @@
 """Chains of layers: one after another, or fused so that intermediates never leave the cache.
 
-Fused, each thread takes a range of the output's rows, along the first spatial axis:
+Fused, each piece is a range of the output's rows, along the first spatial axis:
 
     for each of its rows:
       for each layer:
@@ -92,6 +92,8 @@ class _Rows(Step):
     def reserve(self, frame: Frame) -> None:
         for part in self.parts:
             part.reserve(frame)
+        # For each intermediate, the first row not yet computed, numbered through the batch.
+        frame.reserve(self.layers[0].region("pending"), "int64", len(self.layers), "private")
 
     def pack(self, f: Function) -> None:
         for part in self.parts:
@@ -99,20 +101,23 @@ class _Rows(Step):
 
     def run(self, f: Function) -> None:
         last = self.layers[-1]
-        with f.parallel():
-            # For each intermediate, the first row not yet computed, numbered through the batch.
-            pending = [f.variable(0, "pending") for _ in self.layers[:-1]]
+        with f.parallel(f.pieces_for(sum(part.grid.cycles for part in self.parts))):
+            pending = f.memory(self.layers[0].region("pending"))
+            # The rings still hold what this piece needs if the thread has just done the one before.
+            goes_on = f.all(f.piece > 0, f.previous_piece == f.piece - 1)
+            for index in range(len(self.layers)):
+                f.write(pending, index, f.select(goes_on, f.read(pending, index), 0))
 
             def compute(index: int, n: Expr, row: Expr) -> None:
                 layer, part = self.layers[index], self.parts[index]
                 w = layer.windows[0]
                 if index:
-                    top, done = f.let(row * w.stride - w.before), pending[index - 1]
-                    start = f.let(f.max(done.value - n * w.size, f.max(top, 0)))
+                    top, done = f.let(row * w.stride - w.before), f.read(pending, index)
+                    start = f.let(f.max(done - n * w.size, f.max(top, 0)))
                     stop = f.let(f.min(top + w.reach, w.size))
                     with f.loop(start, stop, name="row") as needed:
                         compute(index - 1, n, needed)
-                    done.value = n * w.size + f.min(f.max(start, stop), w.size)
+                    f.write(pending, index, n * w.size + f.min(f.max(start, stop), w.size))
                 per_row = part.tiles // (layer.batch * w.out)
                 first = f.let((n * w.out + row) * per_row)
                 part.run_tiles(f, first, first + per_row)

@@ -20,7 +20,7 @@ from tunecli.templates.x86.conv.algorithm import Algorithm, LayerTemplate, image
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.epilogue import Epilogue
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.multiply import busiest
+from tunecli.templates.x86.emit.pieces import Grid, Side
 from tunecli.templates.x86.emit.taps import tap_loops, taps_per_output
 from tunecli.templates.x86.emit.vector import Lanes, lanes_of
 
@@ -57,6 +57,10 @@ class Depthwise(Algorithm):
         self.vectors = ceil_div(layer.groups, self.together)
         self.tiles_per_line = ceil_div(self.width.out, self.rows)
         self.tiles = layer.batch * math.prod(layer.out_size[:-1]) * self.tiles_per_line
+        cycles = 3 * costs.multiply_cycles(layer, self.lanes)  # loads and stores set the pace
+        self.grid = Grid(
+            Side(self.tiles, self.tiles_per_line), Side(self.vectors, self.vectors), cycles
+        )
 
     @classmethod
     def declines(cls, layer: Layer, cpu: Cpu) -> str | None:
@@ -85,7 +89,7 @@ class Depthwise(Algorithm):
         )
         lines = math.prod(map(taps_per_output, layer.windows[:-1]))
         tile = lines * (line + 5 + spilled * self.rows / 4) + 1.5 * self.rows + 15
-        compute = busiest(self.tiles, cpu.threads) * self.vectors * tile
+        compute = math.prod(self.grid.busiest(cpu.threads)) * tile
         moved = image_bytes(layer) / cpu.threads
         memory = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
         # A tile takes one line of each pixel, and the hardware foresees only so many such streams.
@@ -113,12 +117,12 @@ class Depthwise(Algorithm):
                     f.store(to, g * layer.out_channels + k, weight)
 
     def run(self, f: Function) -> None:
-        with f.parallel():
-            self.run_tiles(f, *f.share(self.tiles))
+        with f.parallel_grid(self.grid) as (tiles, vectors):
+            self.run_tiles(f, *tiles, vectors)
 
-    def run_tiles(self, f: Function, first: Expr, last: Expr) -> None:
+    def run_tiles(self, f: Function, first: Expr, last: Expr, vectors: Sequence[Expr] = ()) -> None:
         """A range of the tiles, which are numbered through the batch, the lines and the width."""
-        layer, across = self.layer, self.tiles_per_line
+        layer, across, vectors = self.layer, self.tiles_per_line, vectors or [self.vectors]
         with f.loop(f.div(first, across), f.div(last + across - 1, across), name="line") as number:
             n, *line = f.unravel(number, [layer.batch, *layer.out_size[:-1]])
             tiles = (
@@ -126,10 +130,10 @@ class Depthwise(Algorithm):
                 f.let(f.min(last - number * across, across)),
             )
             if self.config["order"] == "channels":
-                with f.loop(*tiles) as tile, f.loop(self.vectors) as vector:
+                with f.loop(*tiles) as tile, f.loop(*vectors) as vector:
                     self._tile(f, n, line, tile, vector)
             else:
-                with f.loop(self.vectors) as vector, f.loop(*tiles) as tile:
+                with f.loop(*vectors) as vector, f.loop(*tiles) as tile:
                     self._tile(f, n, line, tile, vector)
 
     def _lanes(self, f: Function, group: Expr, channels: int, inside: Expr = True) -> Lanes:

@@ -83,12 +83,8 @@ class Direct(DirectPlan):
         if self.staged:
             images = input_image(layer), self._source(), self._padded()
             staging.pad(f, layer.x, *images, self.before, self.unread)
-        with f.parallel():
-            panels = layer.groups * self.panels
-            if self.config["parallel"] == "pixels":
-                self.run_tiles(f, *f.share(self.tiles), (0, panels))
-            else:
-                self.run_tiles(f, 0, self.tiles, f.share(panels))
+        with f.parallel_grid(self.grid) as (tiles, panels):
+            self.run_tiles(f, *tiles, panels)
 
     def run_tiles(self, f: Function, first: Expr, last: Expr, panels: Sequence[Expr] = ()) -> None:
         """A range of the tiles, which are numbered through the batch, the lines and the width."""

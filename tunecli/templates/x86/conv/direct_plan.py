@@ -13,10 +13,10 @@ from tunecli.templates.x86.emit import costs, staging
 from tunecli.templates.x86.emit.multiply import (
     Dot,
     add_register_tile,
-    busiest,
     dot_for,
     panel_cycles,
 )
+from tunecli.templates.x86.emit.pieces import Grid, Side
 from tunecli.templates.x86.emit.taps import taps_per_output
 from tunecli.templates.x86.emit.vector import lanes_of
 
@@ -63,6 +63,12 @@ class DirectPlan(Algorithm):
         self.depth = min(ceil_div(config["depth"], self.fold), self.steps)
         self.blocks = ceil_div(self.steps, self.depth)
         self.span = min(config["span"], self.tiles)
+        self.grid = Grid(
+            Side(self.tiles, self.span),
+            Side(layer.groups * self.panels),
+            costs.multiply_cycles(layer, self.lanes * self.dot.width),
+            by_channels=config["parallel"] == "channels",
+        )
         self.before = max(0, -_reads(self.width)[0])
         self.staged = needs_staging(layer, self.dot)
         # In a long line, only the tiles at its ends read the padded copy.
@@ -118,11 +124,7 @@ class DirectPlan(Algorithm):
         layer, cpu, vector_bytes = self.layer, self.cpu, self.cpu.vector_bytes
         taps = math.prod(map(taps_per_output, layer.windows[:-1]))
         taps *= self.width.kernel / self.phases
-        panels, tiles = layer.groups * self.panels, self.tiles
-        if self.config["parallel"] == "pixels":
-            tiles = busiest(tiles, cpu.threads)
-        else:
-            panels = busiest(panels, cpu.threads)
+        tiles, panels = self.grid.busiest(cpu.threads)
         visits, sums = tiles * panels, self.rows * self.vectors
         merged = self.width.kernel if self._merges_taps else 1
         step = panel_cycles(self.rows, self.columns, self.vectors) / self.panels
@@ -131,6 +133,7 @@ class DirectPlan(Algorithm):
         # A small tile's stores hide behind the next tile's start. A large one's do not.
         ending = 10 + max(0, sums - 16) * 1.5 + sums * (0.3 + math.log2(self.fold))
         compute = visits * (taps * self.steps * step + self.blocks * (taps / merged * 6 + ending))
+        compute *= self.grid.waiting(cpu.threads)
 
         spans = ceil_div(tiles, self.span)
         panel_bytes = layer.taps * self.steps * self.columns / self.panels * vector_bytes

@@ -100,7 +100,8 @@ class Planar(Algorithm):
 
     def run(self, f: Function) -> None:
         layer, lanes = self.layer, self.lanes
-        with f.parallel(), f.each(self.grid) as (n, g, *line, strip):
+        pieces = f.pieces_for(costs.multiply_cycles(layer, lanes))
+        with f.parallel(pieces), f.each(self.grid) as (n, g, *line, strip):
             epilogue, gathered = Epilogue(f, layer), f.memory(self.region("strip"))
             start = f.let(strip * self.vectors * lanes)
             inputs = partial(self._inputs, f, n, g, line, start)

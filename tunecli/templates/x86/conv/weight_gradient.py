@@ -4,10 +4,11 @@
       for each panel of output channels, tap, and tile of `rows` input channels:
         for each pixel of the strip:
           sums[c, k] += x[the pixel's input, c] * grad[pixel, k]
-        add the sums to the thread's totals
+        add the sums to the totals
 
-`parallel` shares out the strips, whose totals are then added up, or the products. In a depthwise
-layer the lanes are groups, and there is one row for each tap along the width.
+`parallel` shares out the products, or the strips. Those go in fixed sets, whichever threads run
+them, and the sets' totals are then added up. In a depthwise layer the lanes are groups, and there
+is one row for each tap along the width.
 """
 
 import math
@@ -20,7 +21,7 @@ from tunecli.ops.conv.gradient import BackwardWeight
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.base import Program, Template
 from tunecli.templates.step import Step
-from tunecli.templates.tir import Expr, ceil_div, ravel
+from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 from tunecli.templates.x86.conv.algorithm import (
     channels_last,
     image_bytes,
@@ -36,7 +37,11 @@ from tunecli.templates.x86.emit.multiply import (
     panel_cycles,
     panel_widths,
 )
+from tunecli.templates.x86.emit.pieces import Grid, Side
 from tunecli.templates.x86.emit.vector import lanes_of
+
+_GAP = 16 << 10  # elements after a set's totals, or prefetchers would take the next set's lines
+_ENOUGH_REUSE = 512  # multiplications for each element of the input
 
 
 def _is_depthwise(layer: Layer) -> bool:
@@ -44,7 +49,7 @@ def _is_depthwise(layer: Layer) -> bool:
 
 
 class _Product(Step):
-    """Each thread's totals are [group, panel, tap, channel, vector, lane]."""
+    """Each set's totals are [group, panel, tap, channel, vector, lane]."""
 
     def __init__(self, layer: Layer, cpu: Cpu, config: Config) -> None:
         self.layer, self.cpu, self.config = layer, cpu, config
@@ -72,15 +77,21 @@ class _Product(Step):
         self.piece = ceil_div(line, ceil_div(line, pixels))
         self.strips = [ceil_div(self.lines, self.strip_lines), ceil_div(line, self.piece)]
         self.by_strips = config["parallel"] == "strips"
+        self.sets = min(cpu.threads, math.prod(self.strips)) if self.by_strips else 1
+        count = math.prod(self.products)
+        self.per_panel = count // (self.groups * self.panels)
+        self.set_size = count * self.tile_size + _GAP * (self.sets > 1)
+        cycles = costs.multiply_cycles(layer, self.lanes)
+        # Each piece reads the whole input again, so it should have much to do with it.
+        block = self.per_panel * ceil_div(_ENOUGH_REUSE, self.vectors * self.lanes * layer.taps)
+        self.grid = Grid(Side(self.sets), Side(count, block), cycles)
 
     def model(self) -> dict[str, float]:
         layer, cpu = self.layer, self.cpu
         strips, products = math.prod(self.strips), math.prod(self.products)
         totals = products * self.tile_size * 4
-        if self.by_strips:
-            strips = busiest(strips, cpu.threads)
-        else:
-            products = busiest(products, cpu.threads)
+        sets, products = self.grid.busiest(cpu.threads)
+        strips = sets * busiest(strips, self.sets)
         pixels = self.strip_lines * self.piece
         step = (
             panel_cycles(self.rows, self.columns, self.vectors) / self.panels
@@ -105,10 +116,7 @@ class _Product(Step):
 
     def reserve(self, frame: Frame) -> None:
         frame.use(self.layer.x.name, self.layer.y.name)
-        size = math.prod(self.products) * self.tile_size
-        frame.reserve(
-            "totals", self.layer.sum_dtype, size, "private" if self.by_strips else "shared"
-        )
+        frame.reserve("totals", self.layer.sum_dtype, self.sets * self.set_size, "shared")
         frame.reserve(
             "panel",
             self.layer.sum_dtype,
@@ -117,27 +125,27 @@ class _Product(Step):
         )
 
     def run(self, f: Function) -> None:
-        count, strips = math.prod(self.products), math.prod(self.strips)
-        per_panel = count // (self.groups * self.panels)
-        with f.parallel():
-            totals = f.memory("totals")
-            first, last = (0, count) if self.by_strips else f.share(count)
+        strips, per_panel = math.prod(self.strips), self.per_panel
+        with f.parallel_grid(self.grid) as (sets, (first, last)), f.loop(*sets) as own_set:
+            totals = f.memory("totals") + f.let(own_set * self.set_size)
             with f.loop(first * self.rows * self.vectors, last * self.rows * self.vectors) as i:
                 f.store(totals, i * self.lanes, f.splat(0, self.lanes, self.layer.sum_dtype))
-            with f.loop(*(f.share(strips) if self.by_strips else [strips]), name="strip") as strip:
+            own_strips = (f.div((own_set + n) * strips, self.sets) for n in (0, 1))
+            with f.loop(*own_strips, name="strip") as strip:
                 with f.loop(
                     f.div(first, per_panel), f.div(last + per_panel - 1, per_panel)
                 ) as number:
                     group, panel = f.unravel(number, [self.groups, self.panels])
                     own = f.max(first, number * per_panel), f.min(last, (number + 1) * per_panel)
                     for vectors in panel_widths(f, panel, self.columns, self.vectors):
-                        self._strip(f, strip, group, panel, vectors, *own)
+                        self._strip(f, totals, strip, group, panel, vectors, *own)
         with f.parallel():
             self._finish(f)
 
     def _strip(
         self,
         f: Function,
+        totals: Memory,
         strip: Expr,
         group: Expr,
         panel: Expr,
@@ -198,10 +206,10 @@ class _Product(Step):
                                 lambda r: f.splat(f.load(pixel, r, 1), lanes),
                                 lambda v: f.load(g, v * lanes, lanes),
                             )
-            totals = f.memory("totals") + f.let(product * self.tile_size)
+            own = totals + f.let(product * self.tile_size)
             for r, v, total in tile:
                 at = (r * self.vectors + v) * lanes
-                f.store(totals, at, total + f.load(totals, at, lanes))
+                f.store(own, at, total + f.load(own, at, lanes))
 
     def _finish(self, f: Function) -> None:
         layer, lanes, w = self.layer, self.lanes, self.layer.w
@@ -220,8 +228,8 @@ class _Product(Step):
                 + (r * self.vectors + v) * lanes
             )
             total = f.variable(f.splat(0, lanes, layer.sum_dtype))
-            with f.loop(f.threads if self.by_strips else 1) as thread:
-                total.value += f.load(f.memory("totals", thread=thread), at, lanes)
+            with f.loop(self.sets) as each:
+                total.value += f.load(f.memory("totals"), each * self.set_size + at, lanes)
             k = column * lanes
             f.store(
                 result,

@@ -7,12 +7,18 @@ CYCLES_PER_MS = 4.15e6
 LAUNCH_CYCLES = 5000  # to start and join the threads once
 FMAS_PER_CYCLE = 2
 FMA_LATENCY = 4
+L2_BYTES_PER_CYCLE = 48
 
 
 def step_cycles(rows: int, vectors: int) -> float:
     """One step of a register tile: bound by multiplies, by loads, or by one multiply's latency."""
     multiplies, loads = rows * vectors / FMAS_PER_CYCLE, (rows + vectors) / 2
     return max(multiplies, loads, FMA_LATENCY) + 0.05 * loads
+
+
+def multiply_cycles(layer: Layer, lanes: int) -> float:
+    """The least that one core needs for a layer's plain sum."""
+    return layer.flops / 2 / lanes / FMAS_PER_CYCLE
 
 
 def past_l2(cpu: Cpu, own_bytes: float) -> float:
@@ -25,8 +31,8 @@ def stream_cycles(cpu: Cpu, moved_bytes: float, own_bytes: float, all_bytes: flo
     if own_bytes < 0.7 * cpu.l1_bytes:
         return 0.0
     past_l3 = min(1.0, max(0.0, 1.4 * (all_bytes / cpu.l3_bytes - 0.5)))
-    slower = 1 / 22 - 1 / 48 + past_l3 * (1 / 9 - 1 / 22)
-    return moved_bytes * (1 / 48 + past_l2(cpu, own_bytes) * slower)
+    slower = 1 / 22 - 1 / L2_BYTES_PER_CYCLE + past_l3 * (1 / 9 - 1 / 22)
+    return moved_bytes * (1 / L2_BYTES_PER_CYCLE + past_l2(cpu, own_bytes) * slower)
 
 
 def cold_cycles(cpu: Cpu, weight_bytes: float) -> float:

@@ -1,18 +1,26 @@
 """The frame of an emitted x86 kernel: its arguments, its memory and its threads."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
+
+import numpy as np
 
 from tunecli.core.machine import Cpu
 from tunecli.core.tensors import Signature, Tensor
 from tunecli.templates.base import Program
 from tunecli.templates.step import Regions, Step
 from tunecli.templates.tir import Expr, Memory
+from tunecli.templates.x86.emit.pieces import USUAL_PIECES, Cuts, Grid, pieces_per_home
 from tunecli.templates.x86.emit.vector import VectorEmitter
 
 PIPELINE = "tunecli-x86"
 LINE_BYTES = 64
+_MOST_HOMES = 128  # further threads share them
+_LARGEST_PLANNED = 64  # threads; more get the same pieces, unless the kernel is tuned for them
+
+Range = tuple[Expr, Expr]  # the first, and one past the last
 
 
 class Frame(Regions):
@@ -65,26 +73,116 @@ class Function(VectorEmitter):
         threads = self.scalar_parameter("threads")
         self.threads = threads if frame.parallel else 1
         self.thread: Expr = None
+        self.piece: Expr = None
+        self.pieces: Expr = None
+        self.previous_piece: Expr = None  # this thread's, or -1 during its first
+        self._unclaimed = self.array("uint8", _MOST_HOMES * LINE_BYTES, name="unclaimed")
 
     def _bytes(self, name: str) -> Any:
         size = self.tirx.Var(f"{name}_bytes", self.index_dtype)
         return self.parameter(name, [size], "uint8", LINE_BYTES)
 
     @contextlib.contextmanager
-    def parallel(self) -> Iterator[None]:
-        """Every thread runs the body, and all finish before what follows starts."""
-        with self.loop(self.threads, name="thread", kind="PARALLEL") as self.thread:
-            yield
-        self.thread = None
+    def parallel(self, pieces: Expr = None) -> Iterator[None]:
+        """The body runs once for each piece, and all finish before what follows starts.
 
-    def share(self, count: Expr) -> tuple[Expr, Expr]:
-        """This thread's range of `count` items."""
-        first, last = (self.div((self.thread + n) * count, self.threads) for n in (0, 1))
+        Any thread may get any piece, or none. So a result must depend on `piece` alone, and
+        private memory is only a place to work in.
+        """
+        if not self.frame.parallel:
+            self.thread, self.pieces = 0, 1 if pieces is None else pieces
+            with self.loop(self.pieces, name="piece") as self.piece:
+                self.previous_piece = self.piece - 1
+                yield
+        else:
+            if pieces is None:
+                pieces = self.select(self.threads > 1, self.threads * USUAL_PIECES, 1)
+            with self._claim(pieces):
+                yield
+        self.thread = self.piece = self.pieces = self.previous_piece = None
+
+    @contextlib.contextmanager
+    def _claim(self, pieces: Expr) -> Iterator[None]:
+        """Each home has a word with its unclaimed range, the start low in it and the end high.
+
+        The home's thread raises the start, and the others lower the end.
+        """
+        homes, words = self.min(self.threads, _MOST_HOMES), self.address(self._unclaimed)
+
+        def ends(word: Expr) -> tuple[Expr, Expr]:
+            return word & self.index(0xFFFFFFFF), word >> 32
+
+        with self.loop(homes) as home:
+            start, end = (self.div((home + n) * pieces, homes) for n in (0, 1))
+            self.system("store", words + home * LINE_BYTES, start | end << 32)
+        with self.loop(self.threads, name="thread", kind="PARALLEL") as self.thread:
+            self.pieces = self.let(pieces, "pieces")
+            home = self.variable(self.thread & (_MOST_HOMES - 1), "home")
+            emptied, previous = self.variable(0, "emptied"), self.variable(-1, "previous")
+            with self.repeat(lambda: emptied.value < homes):
+                own, word = emptied.value < 1, self.let(words + home.value * LINE_BYTES)
+                seen = self.variable(1 << 32, "seen")
+                with self.when(emptied.value > 0):  # looking is cheaper than claiming in vain
+                    seen.value = self.system("load", word)
+                start, end = ends(seen.value)
+                with self.when(start < end):
+                    seen.value = self.system("fetch_add", word, self.select(own, 1, -1 << 32))
+                for claimed in self.branches(start < end):
+                    if claimed:
+                        self.piece = self.let(self.select(own, start, end - 1), "piece")
+                        self.previous_piece = previous.value
+                        yield
+                        previous.value = self.piece
+                    else:
+                        emptied.value += 1
+                        home.value = self.select(home.value + 1 < homes, home.value + 1, 0)
+
+    def pieces_for(self, cycles: float) -> Expr:
+        """Enough to even out a loop that would take one core so long, and few enough to be free."""
+        if not self.frame.parallel:
+            return 1
+        each = pieces_per_home(cycles, max(self.cpu.threads, 2))
+        return self.select(self.threads > 1, self.threads * each, 1)
+
+    @contextlib.contextmanager
+    def parallel_grid(self, grid: Grid) -> Iterator[tuple[Range, Range]]:
+        """Like `parallel`. Gives the piece's range of pixels and its range of channels."""
+        planned = max(self.cpu.threads, _LARGEST_PLANNED)
+        table = self.table(np.array([grid.cuts(n + 1) for n in range(planned)]), "int64")
+        row = (self.min(self.threads, planned) - 1) * len(Cuts._fields)
+        cuts = Cuts(*(table(row + column) for column in range(len(Cuts._fields))))
+        with self.parallel(math.prod(cuts)):
+            down, across, pixel, channel = self._digits(self.piece, cuts)
+            pixels = self._part(grid.pixels.items, down, cuts.pixel_homes, pixel, cuts.pixel_pieces)
+            channels = self._part(
+                grid.channels.items, across, cuts.channel_homes, channel, cuts.channel_pieces
+            )
+            with self.when(self.all(pixels[0] < pixels[1], channels[0] < channels[1])):
+                yield pixels, channels
+
+    def _digits(self, number: Expr, bases: Sequence[Expr]) -> list[Expr]:
+        digits = []
+        for base in reversed(bases[1:]):
+            digits.append(self.let(self.mod(number, base)))
+            number = self.let(self.div(number, base))
+        return [number, *reversed(digits)]
+
+    def _part(self, items: int, home: Expr, homes: Expr, piece: Expr, pieces: Expr) -> Range:
+        if items == 1:
+            return 0, 1
+        return self._range(items, home * pieces + piece, homes * pieces)
+
+    def _range(self, count: Expr, part: Expr, parts: Expr) -> Range:
+        first, last = (self.div((part + n) * count, parts) for n in (0, 1))
         return self.let(first, "first"), self.let(last, "last")
+
+    def share(self, count: Expr) -> Range:
+        """This piece's range of `count` items."""
+        return self._range(count, self.piece, self.pieces)
 
     @contextlib.contextmanager
     def each(self, extents: Sequence[int]) -> Iterator[list[Expr]]:
-        """This thread's share of a loop nest."""
+        """This piece's share of a loop nest."""
         count = 1
         for extent in extents:
             count *= extent

@@ -137,7 +137,7 @@ def pad(
 
 
 def copy(f: Function, source: str, target: str, size: int) -> None:
-    """This thread's share of `size` elements."""
+    """This piece's share of `size` elements."""
     a, b = f.memory(source), f.memory(target)
     width = f.cpu.vector_bytes // ITEM_BYTES[a.dtype]
     with f.each([ceil_div(size, width)]) as (vector,):

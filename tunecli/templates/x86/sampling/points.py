@@ -54,7 +54,7 @@ class Sampler(PixelStream):
 
     @contextlib.contextmanager
     def tiles(self, f: Function) -> Iterator[tuple[Expr, Expr, Expr]]:
-        """This thread's: the output image, the first position, and how many there are."""
+        """This piece's: the output image, the first position, and how many there are."""
         with f.each([self.op.out_shape[0], ceil_div(self.positions, self.tile)]) as (outer, tile):
             first = f.let(tile * self.tile)
             ragged = self.positions % self.tile

@@ -98,9 +98,10 @@ class Resizer(Stream):
 
     def work(self, f: Function) -> None:
         op, rank = self.op, self.op.rank
-        for d in range(rank):
-            permuted = d == rank - 1 and self.config["gather"] == "permute"
-            (self._tabulate_lanes if permuted else self._tabulate)(f, d)
+        with f.when(f.previous_piece < 0):  # the thread keeps its tables for its further pieces
+            for d in range(rank):
+                permuted = d == rank - 1 and self.config["gather"] == "permute"
+                (self._tabulate_lanes if permuted else self._tabulate)(f, d)
         outer = [self.images, *op.out_size[:-2]]
         with planes(f, outer, self.down.out) as ((n, *depth), first, last):
             above = [self._taps(f, d, index) for d, index in enumerate(depth)]

@@ -100,7 +100,7 @@ class Blur(Windowed):
         strips = max(1, ceil_div(inner, self.config["strip"])) if self.config["carry"] else 1
         with planes(f, [self.images], bands) as ((n,), first, last), f.loop(strips) as strip:
             span = [f.let(f.div((strip + i) * max(inner, 0), strips)) for i in (0, 1)]
-            # The lines left over make a band that overlaps the last. One thread takes both, since
+            # The lines left over make a band that overlaps the last. One piece takes both, since
             # a line's sums are added in another order in each.
             more = f.select(last >= bands, int(w.size % rows > 0), 0)
             with f.loop(first, last + more, name="band") as band:

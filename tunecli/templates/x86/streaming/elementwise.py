@@ -27,7 +27,7 @@ from tunecli.templates.x86.streaming.streams import (
 )
 
 _TABLE = 1024  # elements; a shorter period of the constants is repeated up to this
-_GRAIN = 64  # elements; threads part on a multiple of it
+_GRAIN = 64  # elements; pieces part on a multiple of it
 
 
 class Map(Stream):

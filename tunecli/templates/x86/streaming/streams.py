@@ -51,16 +51,17 @@ class Stream(Step):
                 f.prefetch(memory, at + (ahead or 16 * line))
 
     def items(self) -> int:
-        """How many pieces of work the threads share."""
+        """How many items of work there are to share."""
         return 1 << 20
 
     def run(self, f: Function) -> None:
-        with f.parallel():
+        cycles = self.cycles() + self.op.moved_bytes() / costs.L2_BYTES_PER_CYCLE
+        with f.parallel(f.pieces_for(cycles)):
             self.work(f)
 
     @abstractmethod
     def work(self, f: Function) -> None:
-        """One thread's share."""
+        """One piece."""
 
 
 class Streaming(Template):
@@ -134,7 +135,7 @@ def sweep(
 def planes(
     f: Function, outer: Sequence[int], height: int
 ) -> Iterator[tuple[list[Expr], Expr, Expr]]:
-    """This thread's share of lines: each plane's index, and the range of its lines to compute."""
+    """This piece's lines: each plane's index, and the range of its lines to compute."""
     first, last = f.share(math.prod(outer) * height)
     with f.loop(f.div(first, height), f.div(last + height - 1, height), name="plane") as plane:
         top = f.let(plane * height)

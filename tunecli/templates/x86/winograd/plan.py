@@ -11,6 +11,8 @@ from tunecli.templates import bilinear
 from tunecli.templates.bilinear import Axis
 from tunecli.templates.tir import Expr, ceil_div
 from tunecli.templates.x86.conv.algorithm import Algorithm
+from tunecli.templates.x86.emit.costs import FMAS_PER_CYCLE
+from tunecli.templates.x86.emit.pieces import Grid, Side
 
 _MOST_TILE_POINTS = 1024  # a tile's passes then work within 64 KB
 _MOST_PACKED_BYTES = 192 << 20
@@ -76,6 +78,18 @@ class WinogradPlan(Algorithm):
         self.distinct_points = math.prod(self.weight_grid)
         self.weight_bytes = self.panel_start(self.distinct_points, 0, 0) * 4
 
+    @cached_property
+    def grid(self) -> Grid:
+        """Without stages. Each cut of the channels transforms the input once more."""
+        panels = self.layer.groups * self.panels
+        products = self.tiles * self.points * self.steps * self.layer.groups * self.columns
+        return Grid(
+            Side(self.row_tiles, self.block),
+            Side(panels, panels),
+            products / FMAS_PER_CYCLE,
+            by_channels=self.parallel == "channels",
+        )
+
     def fetches(self, level: str) -> bool:
         return PREFETCH.index(self.config["prefetch"]) >= PREFETCH.index(level)
 
@@ -93,7 +107,8 @@ class WinogradPlan(Algorithm):
     @property
     def usual_block(self) -> int:
         """The row tiles in most blocks, once those are evened out."""
-        own = self.row_tiles // (self.cpu.threads if self.parallel == "tiles" else 1) or 1
+        homes = 1 if self.parallel == "stages" else self.grid.cuts(self.cpu.threads).pixel_homes
+        own = self.row_tiles // homes
         return own // ceil_div(own, self.block)
 
     @property

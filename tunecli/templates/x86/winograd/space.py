@@ -114,11 +114,9 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     all_panels = layer.groups * plan.panels
     # The busiest thread's share of the row tiles, of the products, and of the two transforms.
     row_tiles, products, ins, outs, launches = plan.row_tiles, 1.0, 1.0, 1.0, 1
-    if plan.parallel == "tiles":
-        row_tiles = busiest(row_tiles, threads)
-    elif plan.parallel == "channels":
-        own = busiest(all_panels, threads) * plan.vectors
-        products = outs = min(1, own / layer.groups / plan.columns)
+    if plan.parallel != "stages":
+        row_tiles, panels = plan.grid.busiest(threads)
+        products = outs = min(1, panels * plan.vectors / layer.groups / plan.columns)
     else:
         items = plan.outer_points * all_panels
         products, ins = busiest(items, threads) / items, 1 / threads
@@ -171,6 +169,7 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     longer, shorter = (0.83, 0.45) if plan.paired else (1, 0.1)  # busier pipes hide less waiting
     cycles = longer * max(multiply, fetch) + shorter * min(multiply, fetch)
     cycles += 0.5 * transforms + carry
+    cycles *= 1 if plan.parallel == "stages" else plan.grid.waiting(threads)
     cycles += 1.5 * launches * costs.LAUNCH_CYCLES + costs.packing_cycles(layer, weights)
     if plan.parallel == "stages":  # much of the workspace then comes from other cores' caches
         cycles += 8 * workspace / 64

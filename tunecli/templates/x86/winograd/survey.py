@@ -113,7 +113,7 @@ class Survey:
                 f.store(row, c, f.intrinsic("llvm.sqrt", f.shuffle([value], [0])))
 
     def run(self, f: Function) -> None:
-        """This thread's share of the maps."""
+        """This piece's share of the maps."""
         layer, lanes = self.layer, self.lanes
         interleaved = layer.x.spatial[-1] == layer.in_channels <= _MOST_INTERLEAVED
         sum_pixels = self._across_pixels if interleaved else self._across_channels

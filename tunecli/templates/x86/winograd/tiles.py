@@ -20,7 +20,7 @@ from tunecli.templates.step import Area
 from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.conv.algorithm import LayerTemplate
 from tunecli.templates.x86.emit.epilogue import Epilogue
-from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.frame import Frame, Function, Range
 from tunecli.templates.x86.winograd import space as winograd_space
 from tunecli.templates.x86.winograd.guarded import Guard
 from tunecli.templates.x86.winograd.placement import Index, Placement
@@ -109,14 +109,14 @@ class Winograd(WinogradPlan):
 
     def _run_fast(self, f: Function) -> None:
         layer = self.layer
-        all_panels, all_columns = layer.groups * self.panels, layer.groups * self.columns
+        all_columns = layer.groups * self.columns
         in_vectors = layer.groups * self.terms * self.in_vectors
         if self.parallel == "stages":
             for first, row_tiles in self._blocks(f, 0, self.row_tiles):
                 with f.parallel(), f.loop(*f.share(row_tiles * self.rows * in_vectors)) as item:
                     slot = f.let(f.div(item, in_vectors))
                     self._transform_input(f, first, slot, f.mod(item, in_vectors))
-                with f.parallel():
+                with f.parallel(f.pieces_for(self.grid.cycles * self.block / self.row_tiles)):
                     self._multiply_share(f, row_tiles)
                 with f.parallel():
                     count = f.min(row_tiles * self.rows, self.tiles - first)
@@ -124,13 +124,10 @@ class Winograd(WinogradPlan):
                         slot = f.let(f.div(item, all_columns))
                         self._transform_output(f, first, slot, f.mod(item, all_columns))
         else:
-            with f.parallel():
-                self._run_fused(f, in_vectors, all_panels)
+            with f.parallel_grid(self.grid) as (own_rows, panels):
+                self._run_fused(f, in_vectors, own_rows, panels)
 
-    def _run_fused(self, f: Function, in_vectors: int, all_panels: int) -> None:
-        by_tiles = self.parallel == "tiles"
-        own_rows = f.share(self.row_tiles) if by_tiles else (0, self.row_tiles)
-        panels = (0, all_panels) if by_tiles else f.share(all_panels)
+    def _run_fused(self, f: Function, in_vectors: int, own_rows: Range, panels: Range) -> None:
         columns = [
             f.let(f.div(p, self.panels) * self.columns + f.mod(p, self.panels) * self.vectors)
             for p in panels
@@ -201,7 +198,7 @@ class Winograd(WinogradPlan):
             product.run(point, start, stop, start)
 
     def _multiply_share(self, f: Function, row_tiles: Expr) -> None:
-        """This thread's share of all points' panels."""
+        """This piece's share of all points' panels."""
         product, panels = self.product(f, self, row_tiles), self.layer.groups * self.panels
         first, last = f.share(self.outer_points * panels)
         with f.loop(f.div(first, panels), f.div(last + panels - 1, panels), name="point") as point:

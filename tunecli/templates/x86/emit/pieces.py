@@ -1,0 +1,87 @@
+"""Cutting a parallel loop into pieces, which threads claim one by one. None of it needs TVM.
+
+Each thread has a home: the range of pieces that it takes first, whose data then stay in its cache
+from call to call. A thread that has finished its home takes pieces from the others' far ends.
+"""
+
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple
+
+from tunecli.templates.tir import ceil_div
+
+USUAL_PIECES = 4  # in a home, where nothing is known of the work
+_MOST_PIECES = 16
+_LEAST_PIECE_CYCLES = 16_000  # claiming a piece and finding its bounds takes about 100
+_REPEATED_WORK = 0.1  # roughly, for each further thread along the side that was not preferred
+_UNEVEN_CORES = 0.25  # of a piece: how long the others wait for the last of many cores
+
+
+def pieces_per_home(cycles: float, threads: int) -> int:
+    """For a loop that would take one core so many cycles."""
+    if threads == 1:
+        return 1
+    return max(1, min(int(cycles / threads / _LEAST_PIECE_CYCLES), _MOST_PIECES))
+
+
+class Side(NamedTuple):
+    items: int
+    block: int = 1  # so many items share work, and are parted only to give every thread a home
+
+
+class Cuts(NamedTuple):
+    """Into how many homes each side is cut, and each home again into how many pieces."""
+
+    pixel_homes: int
+    channel_homes: int
+    pixel_pieces: int
+    channel_pieces: int
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Work that can be cut along its pixels and along its channels."""
+
+    pixels: Side
+    channels: Side
+    cycles: float  # for one core
+    by_channels: bool = False  # which side the threads would rather share out
+
+    def cuts(self, threads: int) -> Cuts:
+        pixels, channels = self.pixels, self.channels
+        if self.by_channels:
+            across, down = _homes(channels.items, pixels.items, threads)
+        else:
+            down, across = _homes(pixels.items, channels.items, threads)
+        wanted = pieces_per_home(self.cycles, threads)
+        pixel_pieces = _pieces(pixels, down, wanted)
+        return Cuts(down, across, pixel_pieces, _pieces(channels, across, wanted // pixel_pieces))
+
+    def busiest(self, threads: int) -> tuple[int, int]:
+        """The pixels and the channels of the largest home."""
+        down, across, *_ = self.cuts(threads)
+        return ceil_div(self.pixels.items, down), ceil_div(self.channels.items, across)
+
+    def waiting(self, threads: int) -> float:
+        """A factor on the time. Of many cores some are always slower, and large pieces show it."""
+        cuts = self.cuts(threads)
+        many = max(0, 1 - 2 / threads)
+        return 1 + _UNEVEN_CORES * many / (cuts.pixel_pieces * cuts.channel_pieces)
+
+
+@lru_cache(4096)
+def _homes(preferred: int, other: int, threads: int) -> tuple[int, int]:
+    """Cut both sides so that the largest home is small, but the preferred one in two at least."""
+
+    def time(cuts: tuple[int, int]) -> float:
+        largest = ceil_div(preferred, cuts[0]) * ceil_div(other, cuts[1])
+        return largest * (1 + _REPEATED_WORK * (cuts[1] - 1))
+
+    most = max(1, min(other, threads // min(preferred, 2)))
+    return min(((min(preferred, threads // n), n) for n in range(1, most + 1)), key=time)
+
+
+def _pieces(side: Side, homes: int, wanted: int) -> int:
+    """At most so many for a home, each of the same number of blocks."""
+    blocks = ceil_div(ceil_div(side.items, homes), side.block)
+    return ceil_div(blocks, ceil_div(blocks, wanted))
