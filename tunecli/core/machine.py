@@ -38,6 +38,7 @@ class Cpu:
     l1_bytes: int
     l2_bytes: int
     l3_bytes: int
+    l3_caches: int = 1  # each of `l3_bytes`: a server has one for each socket or group of cores
     cold: bool = False  # for estimates: the caches hold nothing when a call starts
 
     @property
@@ -55,7 +56,8 @@ class Cpu:
     @property
     def beyond_caches_bytes(self) -> int:
         """Streamed through all of a kernel's cores, so much leaves nothing else in their caches."""
-        return 2 * (self.l3_bytes + self.threads * self.l2_bytes)
+        l3_bytes = min(self.threads, self.l3_caches) * self.l3_bytes
+        return 2 * (l3_bytes + self.threads * self.l2_bytes)
 
 
 @dataclass(frozen=True)
@@ -131,6 +133,12 @@ def cache_bytes(level: int) -> int:
     return {1: 32 << 10, 2: 512 << 10, 3: 16 << 20}[level]
 
 
+def l3_caches() -> int:
+    """How many last-level caches the allowed CPUs have between them."""
+    lists = (_CPUS / f"cpu{cpu}" / "cache" / "index3" / "shared_cpu_list" for cpu in allowed_cpus())
+    return len({sharers.read_text() for sharers in lists if sharers.exists()}) or 1
+
+
 def _cgroup_values(controller: str, *names: str) -> list[list[str]]:
     """The words of these files in each control group that holds this process, v1 or v2."""
     found = []
@@ -172,9 +180,9 @@ def unpinned() -> Iterator[None]:
 
 
 def allowed_cpus() -> set[int]:
-    """The logical CPUs that this process may run on."""
+    """The logical CPUs that this process may run on: this thread's and the main thread's."""
     with unpinned():
-        return os.sched_getaffinity(0)
+        return os.sched_getaffinity(0) | os.sched_getaffinity(os.getpid())
 
 
 def _openmp_places() -> set[int]:

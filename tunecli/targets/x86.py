@@ -22,6 +22,7 @@ from tunecli.core.machine import (
     cache_bytes,
     cpu_info,
     host_features,
+    l3_caches,
     usable_cores,
 )
 from tunecli.core.records import Cache
@@ -81,7 +82,7 @@ class X86(Backend):
         threads = threads or usable_cores()
         machine = Machine("x86", arch or own, cpu_info("model name"), threads, tvm.__version__)
         l1, l2, l3 = map(cache_bytes, (1, 2, 3))
-        return Cpu(machine, features <= host, features, l1, l2, l3)
+        return Cpu(machine, features <= host, features, l1, l2, l3, l3_caches())
 
     def compile(self, program: Program, target: Cpu) -> Compiled:
         llvm = _llvm_target(target, program.pipeline == PIPELINE)
