@@ -4,7 +4,6 @@ Needs a GPU, the cuda and dev extras, and torch's CUDA build. Writes into --out:
 tuning.jsonl, bench.json and table.md.
 """
 
-import ctypes
 import json
 import statistics
 import subprocess
@@ -50,14 +49,14 @@ def copy_ms(size: int) -> float:
     from tunecli.core.records import Candidate
     from tunecli.measure import trial
     from tunecli.ops.tensor.movement import Pad
-    from tunecli.runtime.cuda import DeviceArray, driver
+    from tunecli.runtime.cuda import DeviceArray
+    from tunecli.runtime.cuda_driver import driver
     from tunecli.targets.backend import describe
 
     op = Pad(op="pad", input=(max(1, size // 8 // 1024), 1024), padding=0)
     job = trial.Job(op, op.key, 0.0, describe("cuda", None))
     x, y = (DeviceArray(op.input, op.dtype) for _ in range(2))
-    to, source, count = map(ctypes.c_uint64, (y.data_ptr(), x.data_ptr(), x.nbytes))
-    calls = [partial(driver, "cuMemcpyDtoDAsync_v2", to, source, count, None)]
+    calls = [partial(driver().cuMemcpyDtoDAsync, y.data_ptr(), x.data_ptr(), x.nbytes, 0)]
     for run, rows in (4, 1), (4, 2), (1, 8):
         config = {"run": run, "axis": -1, "rows": rows, "threads": 256, "unroll": 1, "fuse": True}
         kernel = job.backend.kernel(

@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 
 #include <chrono>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <string>
@@ -18,6 +19,7 @@ constexpr size_t kPage = 4096, kMostShared = 227 << 10;
 const char* fault;  // as on a GPU, it makes every later call fail
 std::map<void*, std::pair<void*, size_t>> mappings;
 std::map<void*, size_t> shared_limits;
+thread_local int selected;  // of EMULATOR_GPUS devices, which share one memory
 int status() { return fault ? kLaunchFailed : 0; }
 
 template <class T> int fill(T* to, T value, size_t count) {
@@ -30,6 +32,14 @@ struct Launch { dim3 grid, block; uint shared_bytes; };
 
 extern "C" {
 int cuInit(int) { return 0; }
+// cuda-bindings finds each function through this one.
+int cuGetProcAddress_v2(const char* name, void** function) {
+  void* self = dlopen("libcuda.so.1", RTLD_NOW);
+  *function = dlsym(self, (std::string(name) + "_v2").c_str()) ?: dlsym(self, name);
+  return 0;
+}
+int cuDeviceGetCount(int* count) { return *count = atoi(getenv("EMULATOR_GPUS") ?: "1"), 0; }
+int cuDeviceGetUuid(char* uuid, int) { return strncpy(uuid, getenv("EMULATOR_UUID") ?: "", 16), 0; }
 int cuDriverGetVersion(int* version) { return *version = 13000, 0; }
 int cuDeviceGetName(char* name, int, int) { return strcpy(name, "Emulated GPU"), 0; }
 int cuDeviceGetAttribute(int* value, int attribute, int) {
@@ -87,11 +97,13 @@ int cuEventRecord(double* event) {
 int cuEventElapsedTime(float* ms, double* start, double* stop) { return *ms = *stop - *start, 0; }
 int cuEventQuery() { return kNotReady; }
 
-int cudaGetDevice(int* device) { return *device = 0; }
+int cudaGetDevice(int* device) { return *device = selected, 0; }
+int cuCtxGetDevice(int* device) { return cudaGetDevice(device); }
+int cudaSetDevice(int device) { return selected = device, 0; }
 #define RETURNS(value, name) int name() { return value; }
 RETURNS(status(), cuCtxSynchronize) RETURNS(status(), cuEventSynchronize)
 RETURNS(status(), cudaStreamSynchronize) RETURNS(0, cudaPeekAtLastError)
-RETURNS(0, cudaSetDevice) RETURNS(0, cuModuleUnload) RETURNS(0, cuLaunchHostFunc)
+RETURNS(0, cuModuleUnload) RETURNS(0, cuLaunchHostFunc)
 RETURNS(0, cudaGetLastError) RETURNS(0, cudaMemGetInfo)
 RETURNS(0, cuMemHostRegister_v2) RETURNS(0, cuMemHostUnregister)
 

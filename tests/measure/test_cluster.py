@@ -32,7 +32,7 @@ SPEC = {"op": "matmul", "m": 8, "n": 32, "k": 8}
 # while there is a file `hold-<host>`.
 PLUGIN = """
 import os, pathlib, time
-from tunecli.ops.matmul import Matmul
+from tunecli.ops.conv.matmul import Matmul
 from tunecli.templates.x86.generic import X86Generic
 
 class Product(Matmul):
@@ -185,6 +185,24 @@ def test_two_runs_take_turns_on_a_host_and_an_idle_one_is_ended(tmp_path, plugin
             assert [run.result()[0][1].status for run in runs] == ["ok", "ok"]
             assert (started, len(builds(tmp_path))) == (1, 2)
             assert gone(children(worker))
+
+
+def test_dask_sees_that_a_run_uses_its_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr(cluster_hosts, "_BUSY_S", 0.5)
+    with DaskCluster(tmp_path) as dask_cluster:
+        dask_cluster.worker("a")
+        with cluster.open_cluster(Settings(cluster=dask_cluster.address, workers=1)) as hosts:
+            ask = hosts._client.run_on_scheduler
+
+            def shorten_idle_timeout(dask_scheduler):
+                dask_scheduler.idle_timeout = 0.4
+
+            wait_until(lambda: ask(lambda dask_scheduler: dask_scheduler.adaptive_target()) == 1)
+            ask(shorten_idle_timeout)
+            for _ in range(15):
+                ask(lambda dask_scheduler: dask_scheduler.check_idle())
+                time.sleep(0.1)
+            assert hosts.call(abs, -1) == 1
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make a certificate")

@@ -10,6 +10,7 @@ import signal
 import subprocess
 import time
 import uuid
+from dataclasses import replace
 
 import psutil
 import pytest
@@ -260,3 +261,33 @@ def test_two_runs_append_to_one_log(tmp_path):
     assert [process.wait() for process in runs] == [0, 0]
     assert all(json.loads(line) for line in log_bytes(tmp_path).splitlines())
     assert len(set(candidates(tmp_path))) == 8
+
+
+STRICT = """
+defaults: {op: conv2d, layout: NHWC, input: [1, 4, 4, 64], out_channels: 64, kernel: 1}
+workloads:
+  - {name: strict, tolerance: 1.0e-9}
+  - {name: usual, bias: true}
+"""
+
+
+@pytest.mark.parametrize("words", [["tune", "--trials", 1], ["bench"]])
+def test_an_impossible_tolerance_fails_only_its_workload(tunecli, tmp_path, words):
+    (tmp_path / "strict.yaml").write_text(STRICT)
+    tunecli(*words, "strict.yaml", "--json", "r.json", code=1)
+    results = json.loads((tmp_path / "r.json").read_text())["results"]
+    assert [result["status"] for result in results] == ["inaccurate", "ok"]
+
+
+def test_a_template_without_a_valid_config_is_declined_or_left_to_the_check():
+    zen = replace(cpu(), machine=replace(cpu().machine, arch="znver4"))
+    layer = {"op": "conv2d", "out_channels": 64, "kernel": 1}
+    keys = {"layout": "NHWC", "input": [1, 4, 4, 64], "tolerance": 1e-9}
+
+    def plan(**own):
+        return Plan(workload_from(keys | own), zen, Settings())
+
+    single = plan(**layer)
+    assert single.choices() and "no config meets" in single.declined["x86.paired"]
+    assert [c.template for c in plan(**layer, templates=["paired"]).choices()] == ["x86.paired"]
+    assert plan(op="conv_chain", layers=[layer, layer], templates=["chain"]).choices()

@@ -4,7 +4,7 @@ import math
 import random
 from collections.abc import Iterator, Mapping
 
-from tunecli.core.space import Config, Space
+from tunecli.core.space import Config, NoValidConfig, Space
 
 UNUSED = "unused"  # the value of a knob that the chosen space lacks
 
@@ -14,6 +14,9 @@ class Alternatives(Space):
 
     def __init__(self, name: str, spaces: Mapping[str, Space]) -> None:
         super().__init__()
+        if all(space.unmet for space in spaces.values()):
+            raise NoValidConfig(next(iter(spaces.values())).unmet)
+        spaces = {choice: space for choice, space in spaces.items() if not space.unmet}
         self._name, self._spaces = name, spaces
         self.knob(name, spaces)
         for space in spaces.values():
@@ -25,6 +28,10 @@ class Alternatives(Space):
         estimates_ms = {n: s.estimate_ms(s.default) or math.inf for n, s in spaces.items()}
         best = min(spaces, key=estimates_ms.__getitem__)
         self.default = self._whole(best, spaces[best].default)
+
+    @property
+    def unmet(self) -> None:
+        """The default is valid."""
 
     def _chosen(self, config: Config) -> Space:
         return self._spaces[config[self._name]]

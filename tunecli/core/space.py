@@ -12,6 +12,10 @@ Config = dict[str, Any]  # knob values by name: numbers, strings and booleans
 Model = Callable[[Config], Mapping[str, float]]
 
 
+class NoValidConfig(ValueError):
+    """A space's constraints leave nothing. The message is one that stands in the way."""
+
+
 class Space:
     """Filled in by a template, then read by the search. Needs no TVM."""
 
@@ -236,14 +240,22 @@ class Space:
     @cached_property
     def default(self) -> Config:
         """The config of an untuned workload: the knobs' defaults, improved by the estimate."""
+        if self.unmet:
+            raise NoValidConfig(self.unmet)
+        return self.descend(*self._valid_starts)
+
+    @cached_property
+    def _valid_starts(self) -> list[Config]:
         starts = [self._start | values for values in ({}, *self._other_starts)]
-        valid = [start for start in starts if not self.violated(start)]
-        if not valid:
-            repaired = itertools.chain(self.neighbours(self._start), self.grid())
-            valid = list(itertools.islice(repaired, 1))
-        if not valid:
-            raise ValueError(f"no config meets the constraint: {self.violated(self._start)}")
-        return self.descend(*valid)
+        if valid := [start for start in starts if not self.violated(start)]:
+            return valid
+        repaired = itertools.chain(self.neighbours(self._start), self.grid())
+        return list(itertools.islice(repaired, 1))
+
+    @property
+    def unmet(self) -> str | None:
+        """If no config at all is valid, a constraint that stands in the way."""
+        return None if self._valid_starts else self.violated(self._start)
 
     def champions(self, count: int) -> list[Config]:
         """The best config by the estimate of each of so many variants, from the default's outward.

@@ -15,86 +15,20 @@ import tvm_ffi
 from tunecli.core.errors import InputError
 from tunecli.core.tensors import Signature, Tensor, numpy_dtype
 from tunecli.runtime.arrays import Slot, is_torch
+from tunecli.runtime.cuda_driver import (
+    NoGpu,
+    checked,
+    device_facts,
+    driver,
+    has_several_gpus,
+    load_runtime,
+    selected,
+    tvm_function,
+)
 from tunecli.runtime.kernel import BoundKernel, Kernel
-from tunecli.runtime.modules import load_tvm_library, open_module
+from tunecli.runtime.modules import open_module
 
-INSTALL = "install the cuda extra: pip install '.[cuda]' in tunecli's checkout"
 _ALIGNMENT = 16  # kernels load this many bytes at a time
-_ATTRIBUTES = {
-    "clock_khz": 13,
-    "multiprocessors": 16,
-    "memory_khz": 36,
-    "bus_bits": 37,
-    "l2_bytes": 38,
-    "major": 75,
-    "minor": 76,
-    "shared_bytes": 97,
-}
-
-
-class NoGpu(InputError):
-    """There is no driver, or no device."""
-
-
-@cache
-def _driver_library() -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise NoGpu("this machine has no NVIDIA driver (libcuda.so.1)") from None
-    if code := library.cuInit(0):
-        raise NoGpu(f"the NVIDIA driver finds no usable GPU ({_error_name(library, code)})")
-    return library
-
-
-def _error_name(library: ctypes.CDLL, code: int) -> str:
-    library.cuGetErrorName(code, ctypes.byref(name := ctypes.c_char_p()))
-    return (name.value or b"unknown error").decode()
-
-
-def driver(function: str, *args: Any, allowed: int = 0) -> int:
-    """Call CUDA's driver API. Any status but success and `allowed` is a RuntimeError."""
-    library = _driver_library()
-    if (code := getattr(library, function)(*args)) not in (0, allowed):
-        raise RuntimeError(f"{function}: {_error_name(library, code)}")
-    return code
-
-
-def device_facts(device: int = 0) -> dict[str, Any]:
-    driver("cuDeviceGetName", name := ctypes.create_string_buffer(256), len(name), device)
-    facts: dict[str, Any] = {"name": name.value.decode()}
-    for key, attribute in _ATTRIBUTES.items():
-        driver("cuDeviceGetAttribute", ctypes.byref(value := ctypes.c_int()), attribute, device)
-        facts[key] = value.value
-    return facts | {"arch": f"sm_{facts['major']}{facts['minor']}"}
-
-
-@cache
-def load_runtime() -> None:
-    """TVM's CUDA runtime needs libcudart, and does not know where pip puts it."""
-    driver("cuDriverGetVersion", ctypes.byref(version := ctypes.c_int()))
-    if version.value < 13000:
-        raise InputError(
-            f"the NVIDIA driver supports CUDA {version.value // 1000}, and tunecli needs CUDA 13: "
-            "upgrade the driver to release 580 or later"
-        )
-    try:
-        ctypes.CDLL("libcudart.so.13")
-    except OSError:
-        try:
-            from cuda.pathfinder import load_nvidia_dynamic_lib
-
-            load_nvidia_dynamic_lib("cudart")
-        except (ImportError, RuntimeError):
-            raise InputError(f"CUDA's runtime (libcudart.so.13) is missing; {INSTALL}") from None
-    load_tvm_library("tvm_runtime")
-    load_tvm_library("tvm_runtime_cuda")
-
-
-@cache
-def _tvm(name: str) -> Any:
-    load_runtime()
-    return tvm_ffi.get_global_func(f"runtime.TVMTensor{name}")
 
 
 class DeviceArray:
@@ -103,19 +37,28 @@ class DeviceArray:
     def __init__(self, shape: Sequence[int], dtype: str, device: int = 0) -> None:
         self.shape, self.dtype, self.device = tuple(shape), dtype, device
         self.nbytes = Tensor("", self.shape, dtype).nbytes
-        place = tvm_ffi.device("cuda", device)
+        item, place = tvm_ffi.dtype(dtype), tvm_ffi.device("cuda", device)
         try:
-            self._tensor = _tvm("AllocWithScope")(self.shape, tvm_ffi.dtype(dtype), place, None)
+            self._tensor = self._tvm("AllocWithScope", self.shape, item, place, None)
         except RuntimeError as error:
             if "out of memory" not in str(error):
                 raise
             raise MemoryError(f"cannot allocate {self.nbytes:,} bytes on the GPU") from None
         self._address = self._tensor.data_ptr()
 
+    def __del__(self) -> None:
+        if "_tensor" in vars(self) and not sys.is_finalizing():
+            with selected(self.device):
+                del self._tensor
+
+    def _tvm(self, function: str, *args: Any) -> Any:
+        with selected(self.device):
+            return tvm_function(f"runtime.TVMTensor{function}")(*args)
+
     @classmethod
     def of(cls, array: np.ndarray, device: int = 0) -> Self:
         copy, dense = cls(array.shape, array.dtype.name, device), np.ascontiguousarray(array)
-        _tvm("CopyFromBytes")(copy, ctypes.c_void_p(dense.ctypes.data), copy.nbytes)
+        copy._tvm("CopyFromBytes", copy, ctypes.c_void_p(dense.ctypes.data), copy.nbytes)
         return copy
 
     def numpy(self) -> np.ndarray:
@@ -128,13 +71,13 @@ class DeviceArray:
     @cached_property
     def _mirror(self) -> np.ndarray:
         pages = np.frombuffer(mmap.mmap(-1, self.nbytes, mmap.MAP_PRIVATE), numpy_dtype(self.dtype))
-        start, library = ctypes.c_void_p(pages.ctypes.data), _driver_library()
-        if not library.cuMemHostRegister_v2(start, ctypes.c_size_t(self.nbytes), 0):
-            weakref.finalize(self, library.cuMemHostUnregister, start)
+        (failed,) = driver().cuMemHostRegister(pages.ctypes.data, self.nbytes, 0)
+        if not failed:
+            weakref.finalize(self, driver().cuMemHostUnregister, pages.ctypes.data)
         return pages.reshape(self.shape)
 
     def _copy_into(self, array: np.ndarray) -> np.ndarray:
-        _tvm("CopyToBytes")(self, ctypes.c_void_p(array.ctypes.data), self.nbytes)
+        self._tvm("CopyToBytes", self, ctypes.c_void_p(array.ctypes.data), self.nbytes)
         return array
 
     def data_ptr(self) -> int:
@@ -191,15 +134,23 @@ class CudaKernel(Kernel):
         self._nothing = DeviceArray([1], "uint8", device)
 
     def bind(self, **tensors: Any) -> BoundKernel:
-        bound = _BoundToGpu(self, tensors)
-        if self.signature.constants:  # they may be used on any stream from now on
-            driver("cuCtxSynchronize")
+        with selected(self.device):
+            bound = _BoundToGpu(self, tensors)
+            if self.signature.constants:  # they may be used on any stream from now on
+                checked(driver().cuCtxSynchronize())
         return bound
 
     def allocate(self, size: int) -> DeviceArray:
         return DeviceArray([size], "uint8", self.device) if size else self._nothing
 
     def launch(self, function: Any, arguments: Sequence[Any]) -> None:
+        if has_several_gpus():
+            with selected(self.device):
+                self._launch(function, arguments)
+        else:  # entering the block would add a microsecond to every call
+            self._launch(function, arguments)
+
+    def _launch(self, function: Any, arguments: Sequence[Any]) -> None:
         if not self._scratch_bytes:
             scratch: Any = self._nothing
         elif (like := next(filter(is_torch, arguments), None)) is not None:
@@ -235,6 +186,10 @@ class _BoundToGpu(BoundKernel):
         return (outs or results)[0] if single else tuple(outs or results)
 
 
+# A module is never unloaded, since that would select its GPU at whatever moment it is collected.
+_open_for_good = cache(open_module)
+
+
 def open_kernel(name: str, path: Path, arch: str, signature: Signature) -> CudaKernel:
     """An exported kernel, for torch's current device or else the first."""
     torch = sys.modules.get("torch")
@@ -249,4 +204,4 @@ def open_kernel(name: str, path: Path, arch: str, signature: Signature) -> CudaK
             f"tune it here, or export with --target cuda:{found['arch']}"
         )
     load_runtime()
-    return CudaKernel(open_module(path), signature, device)
+    return CudaKernel(_open_for_good(path), signature, device)

@@ -15,7 +15,7 @@ from tunecli.core.machine import Target
 from tunecli.core.records import HEADROOM, Candidate, Outcome, Record
 from tunecli.core.results import Result, Results
 from tunecli.core.settings import Settings
-from tunecli.core.space import Space
+from tunecli.core.space import NoValidConfig, Space
 from tunecli.measure import trial
 from tunecli.measure.trial import Job
 from tunecli.measure.worker import WorkerLost
@@ -56,15 +56,38 @@ class Plan:
                 self.declined[name] = reason
             else:
                 self.templates[name] = template
+        self._require_a_template()
+
+    def _require_a_template(self) -> None:
         if not self.templates:
             reasons = "".join(f"\n  {name}: {reason}" for name, reason in self.declined.items())
-            raise InputError(f"{workload.name}: no template applies{reasons}")
+            raise InputError(f"{self.workload.name}: no template applies{reasons}")
 
     @cached_property
     def spaces(self) -> dict[str, Space]:
-        op, allowed = self.workload.op, HEADROOM * self.workload.tolerance
+        """A template that turns out to have no valid config is declined here."""
+        spaces, unmet = self._spaces_within(self.workload.tolerance)
+        if not spaces:  # the check will then fail this workload, with the error that it finds
+            spaces, unmet = self._spaces_within(self.workload.op.default_tolerance())
+        for name, constraint in unmet.items():
+            del self.templates[name]
+            self.declined[name] = f"no config meets the constraint: {constraint}"
+        self._require_a_template()
+        return spaces
+
+    def _spaces_within(self, tolerance: float) -> tuple[dict[str, Space], dict[str, str]]:
+        """The spaces that hold a valid config, and for each of the others a constraint."""
         target = replace(self.target, cold=self.job.cache == "cold")
-        return {name: t.space(op, target, allowed) for name, t in self.templates.items()}
+        spaces, unmet = {}, {}
+        for name, template in self.templates.items():
+            try:
+                space = template.space(self.workload.op, target, HEADROOM * tolerance)
+                if space.unmet:
+                    raise NoValidConfig(space.unmet)
+                spaces[name] = space
+            except NoValidConfig as error:
+                unmet[name] = str(error)
+        return spaces, unmet
 
     def estimate_ms(self, candidate: Candidate) -> float | None:
         return self.spaces[candidate.template].estimate_ms(candidate.config)
@@ -80,8 +103,8 @@ class Plan:
 
     @cached_property
     def history(self) -> History:
+        spaces = self.spaces if self._records else {}
         records = [r for r in self._records if r.candidate.template not in self.declined]
-        spaces = self.spaces if records else {}
         return History(self.job, self.templates, spaces, records, self._timeout_s, self._rebuilder)
 
     @property

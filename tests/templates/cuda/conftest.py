@@ -12,7 +12,7 @@ import pytest
 
 from tunecli.measure.worker import Worker
 from tunecli.ops.loading import load_plugins
-from tunecli.runtime.cuda import NoGpu, device_facts
+from tunecli.runtime.cuda_driver import NoGpu, device_facts
 
 
 @dataclass

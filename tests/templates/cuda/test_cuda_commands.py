@@ -1,8 +1,14 @@
 """The real commands, from `tune` to `tunecli.load`."""
 
 import json
+import subprocess
+import sys
 
 import pytest
+
+from tunecli.core.errors import InputError
+from tunecli.measure.cluster import agent
+from tunecli.targets.backend import describe
 
 SPEC = """
 workloads:
@@ -34,9 +40,22 @@ with pytest.raises(TypeError, match="input has dtype float64"):
 assert "libtvm_compiler" not in open("/proc/self/maps").read()
 """
 
+# The emulator has two GPUs here. The kernel is on the first, while the program works on the second.
+BESIDE_ANOTHER_GPU = """
+import ctypes, gc, os
+os.environ["EMULATOR_GPUS"] = "2"
+cudart, device = ctypes.CDLL("libcudart.so.13"), ctypes.c_int()
+cudart.cudaSetDevice(1)
+{}
+del conv, out
+gc.collect()
+cudart.cudaGetDevice(ctypes.byref(device))
+assert device.value == 1
+"""
+
 FAULTY = """
 from tunecli.core.space import Space
-from tunecli.templates.cuda.gemm import Gemm
+from tunecli.templates.cuda.product.gemm import Gemm
 
 class Faulty(Gemm):
     name = "cuda.faulty"
@@ -78,7 +97,8 @@ def test_tune_bench_export_and_load(device, folder):
     assert all(line["machine"]["target"] == "cuda" for line in trials)
     assert lines_of(folder / "tuning.jsonl", "best")[0]["median_ms"] > 0
     assert json.loads((folder / "bench.json").read_text())["results"][0]["status"] == "ok"
-    used = device.python("-c", "import sys; sys.modules['torch'] = None" + USER, cwd=folder)
+    program = BESIDE_ANOTHER_GPU.format(USER) if device.emulated else USER
+    used = device.python("-c", "import sys; sys.modules['torch'] = None" + program, cwd=folder)
     assert used.returncode == 0, used.stderr
 
 
@@ -134,3 +154,37 @@ def test_an_export_holds_its_cubin_and_is_refused_on_another_gpu(no_gpu, emulato
     load = "import sys; sys.modules['torch'] = None; import tunecli; tunecli.load('k')['conv']"
     assert "runs on an NVIDIA GPU" in no_gpu.python("-c", load, cwd=folder).stderr
     assert "was built for sm_80" in emulator.python("-c", load, cwd=folder).stderr
+
+
+def test_every_gpu_that_the_compiler_knows_can_be_named(no_gpu, folder):
+    for arch in "sm_87", "sm_103", "sm_110", "sm_121":
+        assert no_gpu.call(describe, f"cuda:{arch}", None).machine.arch == arch
+    for arch in "sm_75", "sm_91":
+        with pytest.raises(InputError, match="unknown GPU"):
+            no_gpu.call(describe, f"cuda:{arch}", None)
+    options = "--target", "cuda:sm_121", "--trials", 0, "--template", "gemm", "--config", "one.yaml"
+    done = no_gpu.tunecli("check", "conv.yaml", *options, cwd=folder)
+    assert done.returncode == 0 and "built" in done.stdout, done.stderr
+
+
+def test_cuda_13s_runtime_is_found_where_torch_has_loaded_cuda_12s(tmp_path):
+    older = tmp_path / "libcudart.so.12"
+    build = ["gcc", "-shared", "-xc", "/dev/null", f"-Wl,-soname,{older.name}", "-o", older]
+    subprocess.run(build, check=True)
+    script = f"import ctypes; ctypes.CDLL({str(older)!r}, ctypes.RTLD_GLOBAL)\n"
+    script += "from tunecli.runtime.cuda_driver import load_cudart; load_cudart()\n"
+    script += "print(open('/proc/self/maps').read())"
+    assert b"libcudart.so.13" in subprocess.check_output([sys.executable, "-c", script])
+
+
+def test_containers_with_a_gpu_each_are_told_apart(emulator, monkeypatch):
+    pytest.importorskip("dask")
+
+    def name_in_container(uuid, visible):
+        for key, value in (emulator.env | {"EMULATOR_UUID": uuid}).items():
+            monkeypatch.setenv(key, value)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+        return agent.device_name.__wrapped__("cuda")
+
+    first = name_in_container("first", "0")
+    assert name_in_container("second", "0") != first == name_in_container("first", "3")

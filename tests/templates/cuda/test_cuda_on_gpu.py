@@ -8,7 +8,7 @@ from random_ops import job_for, make_op
 
 from tunecli.core.records import Candidate
 from tunecli.measure import trial
-from tunecli.runtime.cuda import NoGpu, device_facts
+from tunecli.runtime.cuda_driver import NoGpu, device_facts
 from tunecli.targets.backend import describe
 
 try:

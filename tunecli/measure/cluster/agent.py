@@ -5,6 +5,7 @@ so nothing of one run stays behind for the next, and ending the agent ends all t
 """
 
 import asyncio
+import contextlib
 import fcntl
 import hashlib
 import os
@@ -23,12 +24,14 @@ from tunecli.core.errors import InputError
 from tunecli.core.machine import Target
 from tunecli.core.records import Candidate
 from tunecli.measure.worker import Worker, WorkerBug, WorkerLost
+from tunecli.runtime.cuda_driver import device_uuid
 
 if TYPE_CHECKING:
     from tunecli.measure.pool import Measurer
     from tunecli.measure.trial import Job
 
 IDLE_S = 120.0  # after this long without a request, the coordinator is taken to be gone
+_DRIVER_START_S = 60.0
 
 
 @dataclass(frozen=True)
@@ -62,14 +65,23 @@ def code_versions(target: Target) -> dict[str, str]:
 # In the Dask worker.
 
 
+async def find_device(kind: str) -> str:
+    """Off the event loop, which must go on answering pings."""
+    return await asyncio.to_thread(device_name, kind)
+
+
+@cache
 def device_name(kind: str) -> str:
     """The same in all workers that would disturb one another's timings, containers included."""
     import dask
 
     booted = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     host = str(dask.config.get("tunecli.host", booted))
-    gpu = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]
-    return f"{host} GPU {gpu}" if kind == "cuda" else host
+    if kind != "cuda":
+        return host
+    # In a child, since a process that has started CUDA's driver can no longer fork safely.
+    with contextlib.closing(Worker()) as child:
+        return f"{host} GPU {child.call(device_uuid, timeout_s=_DRIVER_START_S)}"
 
 
 class _Session:

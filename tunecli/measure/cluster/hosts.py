@@ -10,7 +10,7 @@ import logging
 import pickle
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +24,7 @@ POLL_S = 0.25  # between looks at the scheduler's list of workers
 SILENCE_S = 20.0  # without an answer to a ping, after which a worker or the scheduler is lost
 VACANT_S = 30.0  # with no usable worker, after which the run ends
 _ENDING_S = 2.0
+_BUSY_S = 2.0  # the length of each task that shows Dask a worker in use
 ATTEMPTS = 3  # hosts that a request may be lost with
 
 _log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ class Hosts:
         self._offers: dict[str, agent.Offer] = {}
         self._refusals: dict[str, str] = {}
         self._chosen = asyncio.Event()
+        # While this task waits, an adaptive cluster that has no worker starts one.
+        self._first_task = client.submit(time.sleep, 0, pure=False)
         # Done only when the run cannot go on, with the reason as its exception.
         self.failure = asyncio.run_coroutine_threadsafe(self._watch(), self._loop)
 
@@ -141,18 +144,40 @@ class Hosts:
     async def _employ(self, address: str) -> None:
         """A worker's life. Of several on one device, all but one stand by for it."""
         try:
-            device = await self._call(address, agent.device_name, self._run.kind)
+            device = await self._call(address, agent.find_device, self._run.kind)
             self._starting.discard(address)
             async with self._turns[device]:
                 self._starting.add(address)
-                await self._admit(address)
-                with contextlib.suppress(OSError):
-                    await self._work(address)
+                with self._shown_busy(address):
+                    await self._admit(address)
+                    with contextlib.suppress(OSError):
+                        await self._work(address)
         except Exception as error:  # whatever is wrong with one host, the others go on
             self._forget(address)
             self._refusals[address] = str(error) or "it does not answer"
             _log.warning("not using the worker %s: %s", address, self._refusals[address])
             await self._end_agents([address])
+
+    @contextlib.contextmanager
+    def _shown_busy(self, address: str) -> Iterator[None]:
+        """Dask sees only tasks. Without any, it closes an idle scheduler and retires workers."""
+
+        async def keep_a_task() -> None:
+            while True:
+                options = {"workers": [address], "priority": -1000, "pure": False}
+                sleeping = self._client.submit(time.sleep, _BUSY_S, **options)
+                try:
+                    await sleeping
+                except Exception:  # whatever ails the worker, its own requests will meet too
+                    await asyncio.sleep(_BUSY_S)
+                finally:
+                    sleeping.release()
+
+        keeping = asyncio.create_task(keep_a_task())
+        try:
+            yield
+        finally:
+            keeping.cancel()
 
     async def _admit(self, address: str) -> None:
         offer = await self._ask(address, agent.offer)

@@ -15,7 +15,8 @@ from tunecli.core.errors import InputError, suggest
 from tunecli.core.machine import Gpu, Machine
 from tunecli.core.records import Cache
 from tunecli.core.tensors import numpy_dtype
-from tunecli.runtime.cuda import CudaKernel, DeviceArray, NoGpu, device_facts, driver, load_runtime
+from tunecli.runtime.cuda import CudaKernel, DeviceArray
+from tunecli.runtime.cuda_driver import NoGpu, checked, device_facts, driver, load_runtime
 from tunecli.targets.backend import Backend, Compiled, Rejected
 from tunecli.targets.cuda import compiler
 from tunecli.targets.cuda.image import Image
@@ -25,14 +26,18 @@ from tunecli.templates.base import Program
 _TYPICAL = {
     "sm_80": (108, 163, 40),
     "sm_86": (84, 99, 6),
+    "sm_87": (16, 163, 4),
     "sm_89": (128, 99, 72),
     "sm_90": (132, 227, 50),
     "sm_100": (148, 227, 126),
+    "sm_103": (148, 227, 126),
+    "sm_110": (20, 227, 32),
     "sm_120": (170, 99, 96),
+    "sm_121": (48, 99, 24),
 }
+_ANY_OTHER = _TYPICAL["sm_86"]  # no GPU from sm_80 on gives a block less shared memory
 _LEAST_MAJOR = 8  # for cp.async
 _MOST_CALLS = 50  # in one burst; the driver's queue holds only about a thousand launches
-_NOT_READY = 600
 
 
 class Cuda(Backend):
@@ -54,9 +59,10 @@ class Cuda(Backend):
             machine = Machine("cuda", found["arch"], found["name"], 1, tvm.__version__)
             limits = (found[key] for key in ("multiprocessors", "shared_bytes", "l2_bytes"))
             return Gpu(machine, True, *limits)
-        if arch not in _TYPICAL:
-            raise InputError(f"unknown GPU in --target cuda:{arch}: {suggest(arch, _TYPICAL)}")
-        multiprocessors, shared_kib, l2_mib = _TYPICAL[arch]
+        known = [f"sm_{n}" for n in compiler.capabilities() if n >= 10 * _LEAST_MAJOR]
+        if not arch or arch not in known:
+            raise InputError(f"unknown GPU in --target cuda:{arch}: {suggest(arch, known)}")
+        multiprocessors, shared_kib, l2_mib = _TYPICAL.get(arch, _ANY_OTHER)
         machine = Machine("cuda", arch, f"any {arch}", 1, tvm.__version__)
         return Gpu(machine, False, multiprocessors, shared_kib << 10, l2_mib << 20)
 
@@ -89,9 +95,8 @@ class Cuda(Backend):
         item = np.array(value, numpy_dtype(array.dtype))
         pattern = np.resize(item.reshape(1).view(f"u{min(item.itemsize, 4)}"), 2)
         # Of a wider item, the upper half twice: that is still a NaN, or an unlikely integer.
-        start, count = ctypes.c_uint64(array.data_ptr()), array.nbytes // pattern.itemsize
-        memset = f"cuMemsetD{8 * pattern.itemsize}_v2"
-        driver(memset, start, ctypes.c_uint(int(pattern[1])), ctypes.c_size_t(count))
+        memset = getattr(driver(), f"cuMemsetD{8 * pattern.itemsize}")
+        checked(memset(array.data_ptr(), int(pattern[1]), array.nbytes // pattern.itemsize))
 
     def time_ms(self, call: Callable[[], Any], calls: int, cache: Cache, target: Gpu) -> float:
         if cache == "warm":
@@ -123,30 +128,30 @@ class _Stopwatch:
 
     def __init__(self) -> None:
         self._context = DeviceArray([1], "uint8")  # the driver's calls need one to be current
-        self._start, self._stop = ctypes.c_void_p(), ctypes.c_void_p()
-        for event in self._start, self._stop:
-            driver("cuEventCreate", ctypes.byref(event), 0)
+        self._start, self._stop = (checked(driver().cuEventCreate(0)) for _ in range(2))
+        # cuda-bindings 13.0 wraps a host function in a callback of its own, which may hold
+        # Python's lock. Nothing could be queued during such a sleep.
+        self._queue_on_host = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc
         self._sleep = ctypes.CDLL(None).usleep
         self._call_us = 20.0  # to queue one call, as last seen
 
     def burst_ms(self, before: Callable[[], Any], call: Callable[[], Any], calls: int) -> float:
+        api, stream = driver(), 0
         for margin in 1.5, 3, 10:  # a call that waits for the GPU can never be queued in time
             hold_us = int(margin * (self._call_us * (calls + 1) + 50))
             started = time.perf_counter()
-            driver("cuLaunchHostFunc", None, self._sleep, ctypes.c_void_p(hold_us))
+            self._queue_on_host(None, self._sleep, ctypes.c_void_p(hold_us))
             before()
-            driver("cuEventRecord", self._start, None)
+            checked(api.cuEventRecord(self._start, stream))
             for _ in range(calls):
                 call()
-            driver("cuEventRecord", self._stop, None)
-            in_time = driver("cuEventQuery", self._start, allowed=_NOT_READY)
+            checked(api.cuEventRecord(self._stop, stream))
+            in_time = api.cuEventQuery(self._start)[0] == api.CUresult.CUDA_ERROR_NOT_READY
             self._call_us = min(500.0, (time.perf_counter() - started) * 1e6 / (calls + 1))
-            driver("cuEventSynchronize", self._stop)
+            checked(api.cuEventSynchronize(self._stop))  # a fault before this shows here
             if in_time:
                 break
-        elapsed = ctypes.c_float()
-        driver("cuEventElapsedTime", ctypes.byref(elapsed), self._start, self._stop)
-        return elapsed.value
+        return checked(api.cuEventElapsedTime(self._start, self._stop))
 
 
 _stopwatch = cache(_Stopwatch)

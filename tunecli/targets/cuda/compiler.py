@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from tunecli.core.errors import InputError
-from tunecli.runtime.cuda import INSTALL
+from tunecli.runtime.cuda_driver import INSTALL, packaged
 
 RESOURCES = {
     "registers": r"Used (\d+) registers",
@@ -36,6 +36,16 @@ def compiler() -> str:
     if shutil.which("nvcc"):
         return "nvcc"
     raise InputError(f"the cuda target needs NVRTC or nvcc, and neither is here; {INSTALL}")
+
+
+def capabilities() -> list[int]:
+    """Of the GPUs that the compiler knows: 90 for sm_90."""
+    if compiler() == "nvrtc":
+        from cuda.bindings import nvrtc
+
+        return list(nvrtc.nvrtcGetSupportedArchs()[1])
+    listed = subprocess.check_output(["nvcc", "--list-gpu-code"], text=True)
+    return sorted(set(map(int, re.findall(r"sm_(\d+)", listed))))
 
 
 def compile_cubin(source: str, arch: str) -> tuple[bytes, dict[str, dict[str, int]]]:
@@ -87,10 +97,7 @@ def _nvcc(source: str, arch: str) -> tuple[bytes, str]:
 
 
 def disassemble(cubin: bytes) -> str:
-    spec = importlib.util.find_spec("nvidia")
-    folders = spec.submodule_search_locations or [] if spec else []
-    packaged = (shutil.which("nvdisasm", path=Path(folder, "cu13", "bin")) for folder in folders)
-    if not (tool := next(filter(None, packaged), None) or shutil.which("nvdisasm")):
+    if not (tool := next(iter(packaged("bin", "nvdisasm")), None) or shutil.which("nvdisasm")):
         raise InputError(f"showing a CUDA kernel's assembly needs nvdisasm; {INSTALL}")
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         Path(file.name).write_bytes(cubin)

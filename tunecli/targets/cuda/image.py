@@ -15,7 +15,7 @@ from tvm.target import Target
 from tvm.tirx import compilation_pipeline as pipelines
 
 from tunecli.core.machine import Gpu
-from tunecli.runtime.cuda import load_runtime
+from tunecli.runtime.cuda_driver import load_runtime
 from tunecli.targets.cuda import compiler
 from tunecli.targets.x86 import link
 from tunecli.templates.base import Program
