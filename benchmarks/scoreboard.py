@@ -18,7 +18,7 @@ import click
 from tunecli.core.log import read_records
 from tunecli.spec.workloads import load_workloads, select
 
-PEERS = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO"}
+PEERS = {"torch": "PyTorch", "onnxruntime": "ONNX Runtime", "openvino": "OpenVINO", "ncnn": "ncnn"}
 
 
 def tunecli(*args: object) -> None:
@@ -34,12 +34,12 @@ def table(results: list[dict]) -> str:
         return f"{timing['median_ms']:.3g}" if timing.get("median_ms") else "–"
 
     lines = [row("Workload", "tunecli", *PEERS.values(), "Ratio", "Template")]
-    lines.append(row("---", *["---:"] * 5, "---"))
+    lines.append(row("---", *["---:"] * (len(PEERS) + 2), "---"))
     for name, members in itertools.groupby(results, lambda r: r["name"].partition(".")[0]):
         group = list(members)
         ratios = [result["ratio"] for result in group if "ratio" in result]
         mean = f"**{statistics.geometric_mean(ratios):.2f}×**" if ratios else ""
-        lines.append(row(f"**{name}**", "", "", "", "", mean, ""))
+        lines.append(row(f"**{name}**", *[""] * (len(PEERS) + 1), mean, ""))
         for r in group:
             peers = [ms(r.get("peers", {}).get(peer, {})) for peer in PEERS]
             ratio = f"{r['ratio']:.2f}×" if "ratio" in r else "–"

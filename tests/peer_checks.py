@@ -7,6 +7,8 @@ from tunecli.bench import contenders
 from tunecli.peers import PEERS
 from tunecli.peers.base import Run
 
+GENERAL = {name: peer for name, peer in PEERS.items() if name != "ncnn"}  # it has its own tests
+
 
 def right_ways(peer, job, case_file):
     """The ways that matched the reference, or why none did."""
@@ -40,4 +42,4 @@ def telemetry_modules():
 
 
 def installed():
-    return all(find_spec(need) for peer in PEERS.values() for need in peer.needs)
+    return all(find_spec(need) for peer in GENERAL.values() for need in peer.needs)

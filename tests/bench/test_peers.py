@@ -11,11 +11,12 @@ from tunecli.bench.arena import Arena
 from tunecli.core.errors import InputError
 from tunecli.core.files import shipped
 from tunecli.measure.worker import Worker
-from tunecli.peers import PEERS, TF32, choose_peers
+from tunecli.peers import TF32, choose_peers
 from tunecli.spec.workloads import load_workloads
 
 pytestmark = pytest.mark.skipif(not peer_checks.installed(), reason="needs the peers extra")
 
+PEERS = peer_checks.GENERAL
 CONV = {"op": "conv2d", "layout": "NHWC", "input": [1, 9, 8, 16], "out_channels": 16, "kernel": 3}
 # The files in ops/ whose operators some peer has. Any other must be reported as unsupported.
 OFFERED = (

@@ -16,7 +16,7 @@ _PROCESSES = 5
 @click.command("bench")
 @options.workloads(required=False)
 @click.option(
-    "--against", metavar="PEERS", multiple=True, help="Any of torch,onnxruntime,openvino."
+    "--against", metavar="PEERS", multiple=True, help="Any of torch,onnxruntime,openvino,ncnn."
 )
 @click.option(
     "--baseline",

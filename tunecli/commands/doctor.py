@@ -24,6 +24,7 @@ _EXTRAS = {
     "torch": "peers",
     "onnxruntime": "peers",
     "openvino": "peers",
+    "ncnn": "peers",
     "onnx": "onnx",
     "distributed": "cluster",
 }

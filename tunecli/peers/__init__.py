@@ -19,6 +19,7 @@ class Peer:
     devices: tuple[str, ...] = ("x86",)
     limitable: bool = True  # can be held to an older instruction set
     counted: bool = True  # in the ratio
+    own_layout: bool = False  # its time leaves out converting from the workload's layout, and back
 
     @property
     def blocked(self) -> tuple[str, ...]:
@@ -45,9 +46,13 @@ class Peer:
         return env
 
     def caveat(self, target: Target) -> str | None:
+        notes = []
+        if self.own_layout:
+            notes.append("is timed on its own blocked layout, without converting to and from it")
         if _limit(target) and not self.limitable:
-            return f"cannot be limited to {target.machine.arch}, and uses all that this CPU has"
-        return None
+            arch = target.machine.arch
+            notes.append(f"cannot be limited to {arch}, and uses all that this CPU has")
+        return "; ".join(notes) or None
 
 
 PEERS = {
@@ -56,6 +61,7 @@ PEERS = {
         Peer("torch", "pytorch", ("torch",), ("x86", "cuda")),
         Peer("onnxruntime", "onnx_runtime", ("onnx", "onnxruntime"), limitable=False),
         Peer("openvino", "open_vino", ("onnx", "openvino")),
+        Peer("ncnn", "ncnn_net", ("ncnn",), limitable=False, own_layout=True),
     )
 }
 TF32 = Peer("torch_tf32", "pytorch", ("torch",), ("cuda",), counted=False)
