@@ -6,6 +6,14 @@ import pytest
 from command_line import run
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Compiled models go to a folder of this run's, which its processes share."""
+    folder = tmp_path_factory.getbasetemp()
+    shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
+    os.environ["TUNECLI_CACHE"] = str(shared / "cache")
+
+
 @pytest.fixture
 def tunecli(tmp_path):
     """Runs the real command in a fresh folder."""

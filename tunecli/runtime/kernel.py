@@ -70,9 +70,10 @@ class BoundKernel:
         # The constants' arguments, by their places among all the arguments.
         self._fixed = [(list(slots).index(name), value) for name, value in constants.items()]
         if signature.managed:
-            self._fixed = [(len(self._variables), kernel.allocate(signature.packed_bytes))]
+            self.packed = kernel.allocate(signature.packed_bytes)
+            self._fixed = [(len(self._variables), self.packed)]
             if constants:
-                kernel.launch(kernel.module["pack"], [*constants.values(), self._fixed[0][1]])
+                kernel.launch(kernel.module["pack"], [*constants.values(), self.packed])
         self._slots = list(self._variables.values())
         self._single = len(self._outputs) == 1
         # Whether main(*inputs, *tail, out) is the whole call, and can judge its arguments itself.

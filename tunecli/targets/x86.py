@@ -67,6 +67,12 @@ def _llvm_target(cpu: Cpu, emitted: bool) -> Target:
     return Target(options)
 
 
+def lower(program: Program, cpu: Cpu) -> Any:
+    """As a module of LLVM's, which has no machine code yet."""
+    llvm = _llvm_target(cpu, program.pipeline == PIPELINE)
+    return tvm.tirx.build(program.module, llvm, program.pipeline)
+
+
 class X86(Backend):
     def describe(self, arch: str | None, threads: int | None) -> Cpu:
         features = host = host_features()
@@ -85,8 +91,7 @@ class X86(Backend):
         return Cpu(machine, features <= host, features, l1, l2, l3, l3_caches())
 
     def compile(self, program: Program, target: Cpu) -> Compiled:
-        llvm = _llvm_target(target, program.pipeline == PIPELINE)
-        module = tvm.tirx.build(program.module, llvm, program.pipeline)
+        llvm, module = _llvm_target(target, program.pipeline == PIPELINE), lower(program, target)
         if target.runnable:
             pool.install(pool_module(), load_tvm_library("tvm_runtime"))
             module.get_function("main")  # machine code is made now, while others build too
@@ -98,9 +103,7 @@ class X86(Backend):
         return compiled.module.inspect_source("asm" if form == "asm" else "ll")
 
     def save(self, compiled: Compiled, target: Cpu, path: Path) -> dict[str, Any]:
-        with tempfile.NamedTemporaryFile(suffix=".o") as pool_object:
-            pool_module().write_to_file(pool_object.name)
-            link(compiled.module, path, pool_object.name)
+        link_with_pool(compiled.module, path)
         return {"features": sorted(target.features)}
 
     def kernel(self, compiled: Compiled, target: Cpu) -> Kernel:
@@ -131,10 +134,16 @@ def _evictor(cpu: Cpu) -> Callable[[], None]:
     return lambda: kernel.launch(main, [memory])
 
 
+def link_with_pool(module: Any, path: Path, *objects: str) -> None:
+    with tempfile.NamedTemporaryFile(suffix=".o") as pool_object:
+        pool_module().write_to_file(pool_object.name)
+        link(module, path, pool_object.name, *objects)
+
+
 def link(module: Any, path: Path, *objects: str) -> None:
     if not (compiler := c_compiler()):
         raise InputError(
-            "export links shared libraries, which needs a C compiler, and no cc, gcc or clang is "
+            "exports and whole models are linked by a C compiler, and no cc, gcc or clang is "
             "on PATH: install one (on Debian, `apt install gcc`). Tuning needs none"
         )
     module.export_library(str(path), addons=list(objects), cc=compiler, options=["-s", "-lm"])

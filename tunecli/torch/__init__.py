@@ -1,12 +1,16 @@
-"""The PyTorch bridge: a module's workloads, and a module that runs their tuned kernels.
+"""PyTorch. `torch.compile(model, backend="tunecli")` needs none of these functions.
 
-tunecli.torch.workloads(model, example, "model.yaml")
-# tunecli tune model.yaml --time 3m && tunecli export model.yaml --out kernels
-fast = tunecli.torch.accelerate(model, example, "kernels")
+They are for seeing what runs where, and for tuning a model's convolutions on the command line:
+
+    tunecli.torch.workloads(model, example, "model.yaml")
+    # tunecli tune model.yaml --time 3m && tunecli export model.yaml --out kernels
+    fast = tunecli.torch.accelerate(model, example, "kernels")
 """
 
 import importlib.util
 import os
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +19,26 @@ if not importlib.util.find_spec("torch"):
 
 from tunecli.core.errors import InputError
 from tunecli.core.outputs import write_whole
+from tunecli.core.records import Candidate
+from tunecli.core.settings import Settings
+from tunecli.graph.graph import Graph
+from tunecli.models.compiler import Compiler
 from tunecli.ops.workload import Workload
-from tunecli.spec.writing import merged, workloads_yaml
+from tunecli.runtime.manifest import read_manifest
+from tunecli.spec.workloads import MAX_NAME
+from tunecli.spec.writing import merged, one_line, workloads_yaml
 from tunecli.torch.accelerated import Accelerated
-from tunecli.torch.rewriting import Rewrite
+from tunecli.torch.aten import name_of
+from tunecli.torch.leftovers import explanation
+from tunecli.torch.survey import survey
+from tunecli.torch.translation import Piece, Translation, label
 
-__all__ = ["Accelerated", "accelerate", "workloads"]
+__all__ = ["Accelerated", "accelerate", "explain", "workloads"]
 
 
-def _arguments(example: Any) -> tuple[Any, ...]:
-    if isinstance(example, tuple) and all(isinstance(size, int) for size in example):
-        raise InputError(
-            f"the example is an input, not its shape: give torch.randn{tuple(example)}"
-        )
-    return example if isinstance(example, tuple) else (example,)
+def explain(module: Any, example: Any) -> str:
+    """What tunecli would run of the module, what it would leave to PyTorch, and why."""
+    return "\n".join(map(explanation, survey(module, example)))
 
 
 def workloads(
@@ -38,11 +48,10 @@ def workloads(
 
     `example` is an input, or a tuple of arguments. `out` names a workload file to write.
     """
-    rewrite = Rewrite(module, _arguments(example))
-    left_out = [f"Left out: {name}: {why}" for name, why in rewrite.left_out.items()]
-    if not rewrite.layers:
+    translations = survey(module, example)
+    left_out = [f"Left out: {name}: {why}" for name, why in _left_out(translations).items()]
+    if not (found := merged(_convolutions(translations))):
         raise InputError("\n".join(["the module has no convolution to tune", *left_out]))
-    found = merged(layer.workload for layer in rewrite.layers)
     if out is not None:
         header = [f"The convolutions of a {type(module).__name__}.", *left_out]
         write_whole(Path(out), workloads_yaml((w.to_json() for w in found), header), "workloads")
@@ -51,4 +60,41 @@ def workloads(
 
 def accelerate(module: Any, example: Any, kernels: str | os.PathLike[str]) -> Accelerated:
     """A module that shares this one's weights, and runs the kernels exported to that folder."""
-    return Accelerated(module, _arguments(example), Path(kernels).absolute())
+    translations = survey(module, example)
+    entries = read_manifest(Path(kernels)).values()
+    chosen = {
+        entry["key"]: Candidate(entry["template"], entry["config"])
+        for entry in entries
+        if entry["machine"]["target"] == "x86" and "config" in entry
+    }
+    layers = _convolutions(translations)
+    tuned = list(dict.fromkeys(layer.name for layer in layers if layer.key in chosen))
+    if not tuned:
+        raise InputError(
+            f"{kernels} has no x86 kernel for this module and input: tune and export the file "
+            "that tunecli.torch.workloads writes for them"
+        )
+    with Compiler(Settings()) as compiler:
+        for graph in _graphs(translations):
+            compiler.build(graph, chosen)
+    missing = (layer.name for layer in layers if layer.key not in chosen)
+    untuned = dict.fromkeys(missing, "the folder has no kernel for it") | _left_out(translations)
+    return Accelerated(module, chosen, tuned, untuned)
+
+
+def _graphs(translations: Sequence[Translation]) -> list[Graph]:
+    return [turn.graph for each in translations for turn in each.turns if isinstance(turn, Piece)]
+
+
+def _convolutions(translations: Sequence[Translation]) -> list[Workload]:
+    return [
+        replace(workload, name=one_line(workload.name)[-MAX_NAME:])
+        for graph in _graphs(translations)
+        for workload in graph.workloads()
+        if workload.op.op.startswith("conv")
+    ]
+
+
+def _left_out(translations: Sequence[Translation]) -> dict[str, str]:
+    left = (pair for translation in translations for pair in translation.left.items())
+    return {label(node): why for node, why in left if name_of(node.target) == "convolution"}

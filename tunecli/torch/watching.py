@@ -1,93 +1,121 @@
-"""Noticing, at a cost that does not grow with the weights, that a module has changed."""
+"""Noticing, at a cost that does not grow with the weights, that they have changed.
 
+A storage is marked copy-on-write. With one owner nothing is ever copied, but any write clears the
+mark, even one through `.data`, which version counters miss. A weight that cannot be marked, or a
+PyTorch without the mark, is compared in full at each call instead.
+"""
+
+import contextlib
 import ctypes
+import hashlib
 import weakref
-from collections.abc import Iterable
-from operator import is_
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
+
+from tunecli.core.tensors import numpy_dtype
+from tunecli.torch.translation import dtype_name
 
 _libc = ctypes.CDLL(None)
 _libc.memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
-_untouched = torch._C._is_cow_tensor
-# By storage, a list that is emptied when the storage is marked again. Several watches may share it.
-_markings: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
+_is_marked = getattr(torch._C, "_is_cow_tensor", lambda tensor: False)
+address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)  # which leaves the mark
+# By storage, the watches that rely on its mark. They must look again if another renews it.
+_watches: weakref.WeakKeyDictionary[Any, weakref.WeakSet["Watch"]] = weakref.WeakKeyDictionary()
 
 
-def holders(storage: Any) -> int:
-    """How many tensors and arrays use the storage."""
-    return torch._C._storage_Use_Count(storage._cdata) - 1  # less its Python object
+def as_array(tensor: Any) -> np.ndarray:
+    """The tensor's memory, for reading. Unlike `.numpy()`, this is not taken for a write."""
+    dtype = numpy_dtype(dtype_name(tensor))
+    tensor = tensor.detach().resolve_neg()
+    span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+    memory: Any = (ctypes.c_char * (span * dtype.itemsize)).from_address(address(tensor))
+    memory.owner = tensor
+    strides = [stride * dtype.itemsize for stride in tensor.stride()]
+    return np.ndarray(tuple(tensor.shape), dtype, memory, strides=strides)
 
 
-def _mark(tensor: Any) -> list[bool] | None:
-    """Make the storage copy-on-write. With one owner nothing is ever copied, but any write
-    clears the mark, even one through `.data`, which version counters miss.
+class Watch:
+    """Whether some tensors still hold what they held. It keeps none of them alive."""
 
-    None where a write would bypass torch: in memory shared with NumPy or another process.
-    """
-    storage = tensor.untyped_storage()
-    if storage in _markings and _untouched(tensor):
-        return _markings[storage]
-    _markings.pop(storage, []).clear()
-    if not storage.resizable() and holders(storage) > 1:  # `.numpy()` leaves it so
-        return None
-    try:
-        torch._lazy_clone(tensor)
-    except RuntimeError:
-        return None
-    return _markings.setdefault(storage, [True])
-
-
-class Values:
-    """Whether some tensors still hold what they held when this was made."""
-
-    def __init__(self, tensors: Iterable[Any]) -> None:
-        self._marked, self._copied = [], []
-        for tensor in tensors:
-            if marking := _mark(tensor):
-                self._marked.append((tensor, marking, _place(tensor)))
+    def __init__(self, tensors: Sequence[Any], when_freed: Callable[[], None]) -> None:
+        self._stale = False
+        self._digests: dict[int, bytes] = {}  # by place, of the marked tensors
+        self._copies: dict[int, Any] = {}  # and of the others
+        files = _checkpoint_mappings()
+        for place, tensor in enumerate(tensors):
+            _leave_checkpoint(tensor, files)
+            if self._mark(tensor):
+                self._digests[place] = _digest(tensor)
             else:
-                self._copied.append((tensor, tensor.detach().contiguous().clone()))
+                self._copies[place] = tensor.detach().contiguous().clone()
+        storages = (tensor.untyped_storage() for tensor in tensors)
+        self._references = [weakref.ref(storage, lambda _: when_freed()) for storage in storages]
 
-    def hold(self) -> bool:
-        for tensor, marking, place in self._marked:
-            if not (marking and _untouched(tensor) and _place(tensor) == place):
+    def holds(self, tensors: Sequence[Any]) -> bool:
+        """`tensors` lie at the addresses of those that were given first."""
+        if not (self._stale or self._copies) and all(map(_is_marked, tensors)):
+            return True
+        doubted = [at for at in self._digests if self._stale or not _is_marked(tensors[at])]
+        # Reading through a pointer clears the mark too.
+        for place in doubted:
+            if not self._mark(tensors[place]) or _digest(tensors[place]) != self._digests[place]:
+                self._stale = True
                 return False
-        return all(_same_bits(tensor.detach().contiguous(), copy) for tensor, copy in self._copied)
+        self._stale = False
+        return all(_same_bits(tensors[place], copy) for place, copy in self._copies.items())
+
+    def _mark(self, tensor: Any) -> bool:
+        """False where a write could bypass torch: in memory shared with NumPy or a process."""
+        storage = tensor.untyped_storage()
+        if storage not in _watches or not _is_marked(tensor):
+            for watch in _watches.pop(storage, ()):
+                watch._stale = True
+            try:
+                if not storage.resizable() and _has_other_holders(storage):  # as after .numpy()
+                    return False
+                torch._lazy_clone(tensor)
+            except (RuntimeError, AttributeError):
+                return False
+        _watches.setdefault(storage, weakref.WeakSet()).add(self)
+        return _is_marked(tensor)
 
 
-def _place(tensor: Any) -> tuple[Any, ...]:
-    return tensor.untyped_storage(), tensor.storage_offset(), tensor.stride()
+def _has_other_holders(storage: Any) -> bool:
+    return torch._C._storage_Use_Count(storage._cdata) > 2  # one tensor, and the Python object
 
 
-def _same_bits(a: Any, b: Any) -> bool:
-    alike = (a.shape, a.dtype, a.device) == (b.shape, b.dtype, b.device)
-    return alike and not _libc.memcmp(a.data_ptr(), b.data_ptr(), a.nbytes)
+def _digest(tensor: Any) -> bytes:
+    dense = tensor.detach().contiguous()
+    return hashlib.sha256((ctypes.c_char * dense.nbytes).from_address(address(dense))).digest()
 
 
-class Structure:
-    """Whether a module still has the same parts, attributes and hooks, all the way down."""
+def _same_bits(tensor: Any, copy: Any) -> bool:
+    dense = tensor.detach().contiguous()
+    return not _libc.memcmp(address(dense), address(copy), copy.nbytes)
 
-    _TABLES = ("_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks")
 
-    def __init__(self, module: Any) -> None:
-        self._views = [
-            table.values()
-            for part in module.modules()
-            for table in (vars(part), *(vars(part)[name] for name in self._TABLES))
-        ]
-        self._empty = [view for view in self._views if not view]
-        self._views = [view for view in self._views if view]
-        self._seen = self._entries()
+def _checkpoint_mappings() -> list[range]:
+    """The addresses at which safetensors files are mapped privately."""
+    found = []
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/maps").read_text(errors="replace").splitlines():
+            span, access, *_, path = line.split(maxsplit=5)
+            if access == "rw-p" and path.startswith("/") and ".so" not in path:
+                with contextlib.suppress(OSError), Path(path).open("rb") as file:
+                    if file.read(9)[8:] == b"{":  # after the length of its header
+                        found.append(range(*(int(end, 16) for end in span.split("-"))))
+    return found
 
-    def _entries(self) -> list[Any]:
-        entries: list[Any] = []
-        for view in self._views:
-            entries += view
-        return entries
 
-    def holds(self) -> bool:
-        now = self._entries()
-        same = len(now) == len(self._seen) and all(map(is_, now, self._seen))
-        return same and not any(self._empty)
+def _leave_checkpoint(tensor: Any, mappings: Sequence[range]) -> None:
+    """`from_pretrained` leaves weights in their file's mapping, which cannot be marked. Nothing
+    but the tensor refers to that memory, so it may as well lie in PyTorch's own."""
+    if any(address(tensor) in mapping for mapping in mappings):
+        storage = tensor.untyped_storage()
+        with contextlib.suppress(RuntimeError, AttributeError):
+            if not _has_other_holders(storage):
+                storage._swap_data_ptr_(storage.clone())

@@ -8,16 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from tunecli.core.errors import InputError
+from tunecli.graph.graph import Unsupported
 from tunecli.ops.fields import spatial_letters
 from tunecli.ops.workload import Workload
 from tunecli.spec.workloads import MAX_NAME, workload_from
 from tunecli.spec.writing import one_line
 
 _PLACES_SHOWN = 3
-
-
-class Unsupported(Exception):
-    """Why one entry of the source cannot be a workload."""
 
 
 def text_lines(path: Path) -> list[str]:

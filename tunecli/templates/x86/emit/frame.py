@@ -72,6 +72,7 @@ class Function(VectorEmitter):
         self._scratch = self._bytes("scratch")
         threads = self.scalar_parameter("threads")
         self.threads = threads if frame.parallel else 1
+        self._called: set[str] = set()
         self.thread: Expr = None
         self.piece: Expr = None
         self.pieces: Expr = None
@@ -201,6 +202,17 @@ class Function(VectorEmitter):
             start += self.frame.used["shared"] + thread * self.frame.thread_bytes
         buffer = self._packed if region.area == "packed" else self._scratch
         return self.view(buffer, dtype or region.dtype, start, name)
+
+    def call_kernel(self, name: str, arguments: Sequence[Expr]) -> None:
+        """A function of another kernel, which will be linked into the same library."""
+        # TVM declares a new symbol as it is spelled, but looks for a known one with its prefix.
+        symbol = name if name in self._called else f"__tvm_ffi_{name}"
+        self._called.add(name)
+        self.call(self.tirx.call_cpacked(symbol, *arguments))
+
+    def scratch_from(self, start: Expr) -> Memory:
+        """The bytes of the scratch from `start` on."""
+        return self.view(self._scratch, "uint8", start, "scratch")
 
 
 class _Sweep(Step):

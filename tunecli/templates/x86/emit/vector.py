@@ -240,6 +240,9 @@ class VectorEmitter(SystemEmitter):
         address = self.tirx.address_of(self.read(memory, at))
         self.call(self._call("tirx.call_llvm_intrin", "void", "llvm.prefetch", [address, *flags]))
 
+    def cycle_counter(self) -> Expr:
+        return self._call("tirx.call_llvm_intrin", "int64", "llvm.readcyclecounter", [])
+
     def transposed(self, rows: Sequence[Expr]) -> list[Expr]:
         """A square of vectors, mirrored on its diagonal by log₂ n rounds of interleaving."""
         n = len(rows)

@@ -1,0 +1,1 @@
+"""Compiling and tuning whole graphs."""

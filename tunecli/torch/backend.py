@@ -1,0 +1,187 @@
+"""The backend of `torch.compile(model, backend="tunecli")`.
+
+Dynamo brings guards, graph breaks and side effects, and AOT Autograd a graph without aliases or
+writes in place. That graph is translated and compiled when it is first called with a shape.
+"""
+
+import sys
+import threading
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.backends.common import aot_autograd
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from tunecli.models.choice import best_build
+from tunecli.models.compiler import Compiler
+from tunecli.models.tuning import tune_once
+from tunecli.torch.assembly import assembled
+from tunecli.torch.leftovers import explanation, warn_if_mostly_left
+from tunecli.torch.options import Options, read_options
+from tunecli.torch.runner import Runner
+from tunecli.torch.translation import Piece, Translation
+from tunecli.torch.whole import keep_whole
+
+# So many shapes get kernels at once. After them, only a shape that keeps coming back does.
+_EAGER_SHAPES, _CALLS_TO_EARN_KERNELS = 8, 8
+_MOST_COUNTED_SHAPES = 10_000
+
+
+def backend(
+    traced: fx.GraphModule, example_inputs: Sequence[Any], options: Any = None, mode: Any = None
+) -> Callable[..., Any]:
+    """Inductor's `mode` means nothing here."""
+    return compile_traced(traced, example_inputs, read_options(options or {}))
+
+
+def compile_traced(
+    traced: fx.GraphModule, example_inputs: Sequence[Any], options: Options
+) -> Callable[..., Any]:
+    if reason := _why_untouched(traced, example_inputs):
+        warnings.warn(f"tunecli leaves this model to PyTorch: {reason}", stacklevel=2)
+        return traced.forward
+    keep_whole(traced)
+    trained = [_needs_gradients(x) for x in example_inputs]
+    weights = [_is_weight(x) and not _needs_gradients(x) for x in example_inputs]
+
+    def forward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        return _ByShape(module, weights, trained, options)
+
+    def backward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
+        return _ByShape(module, [], [], None)
+
+    compiler = aot_autograd(
+        fw_compiler=forward, bw_compiler=backward, keep_inference_input_mutations=True
+    )
+    return compiler(traced, example_inputs)
+
+
+def _needs_gradients(value: Any) -> bool:
+    return torch.is_grad_enabled() and getattr(value, "requires_grad", False)
+
+
+def _is_weight(value: Any) -> bool:
+    """A parameter or a buffer. A wrong answer costs only time, as weights are watched."""
+    marked = getattr(value, "_dynamo_static_input_type", None)
+    return isinstance(value, torch.nn.Parameter) or bool(marked)
+
+
+def _why_untouched(traced: fx.GraphModule, example_inputs: Sequence[Any]) -> str | None:
+    if torch.is_autocast_enabled("cpu"):
+        return "it runs under autocast"
+    layers = [
+        node.meta.get("example_value")
+        for node in traced.graph.nodes
+        if getattr(node.target, "__name__", "").startswith(("conv", "linear"))
+    ]
+    if layers and all(map(_needs_gradients, layers)):
+        return (
+            "its layers need gradients. For inference, call it inside torch.inference_mode() "
+            "or torch.no_grad()"
+        )
+    return None
+
+
+class _ByShape:
+    """An ATen graph, compiled for each shape that it is called with, if it has options."""
+
+    _boxed_call = True  # AOT Autograd then passes one list
+
+    def __init__(
+        self,
+        module: fx.GraphModule,
+        weights: Sequence[bool],
+        trained: Sequence[bool],
+        options: Options | None,
+    ) -> None:
+        self._module, self._options = module, options
+        self._placeholders = module.graph.find_nodes(op="placeholder")
+        alike = len(self._placeholders) == len(weights)  # not so where inputs alias each other
+        self._weights, self._trained = (
+            [node for node, flag in zip(self._placeholders, flags, strict=False) if flag and alike]
+            for flags in (weights, trained)
+        )
+        # Dynamo passes every size that may vary as a number of its own.
+        examples = [node.meta.get("val") for node in self._placeholders]
+        self._sizes = [at for at, value in enumerate(examples) if isinstance(value, torch.SymInt)]
+        self._functions: dict[tuple[int, ...], Callable[..., Any]] = {}
+        self._calls: Counter[tuple[int, ...]] = Counter()
+        self._compiling, self._warned = threading.Lock(), False
+
+    def __call__(self, args: list[Any]) -> Any:
+        sizes = tuple([args[place] for place in self._sizes])
+        return (self._functions.get(sizes) or self._first_time(sizes, args))(*args)
+
+    def _first_time(self, sizes: tuple[int, ...], args: list[Any]) -> Callable[..., Any]:
+        with self._compiling:
+            if sizes not in self._functions:
+                if not self._options or not self._has_earned_kernels(sizes):
+                    return self._module.forward
+                self._functions[sizes] = self._compiled(args, self._options)
+            return self._functions[sizes]
+
+    def _has_earned_kernels(self, sizes: tuple[int, ...]) -> bool:
+        if len(self._calls) > _MOST_COUNTED_SHAPES:
+            self._calls.clear()
+        self._calls[sizes] += 1
+        if len(self._functions) < _EAGER_SHAPES or self._calls[sizes] >= _CALLS_TO_EARN_KERNELS:
+            return True
+        if not self._warned:
+            self._warned = True
+            warnings.warn(
+                f"tunecli has built this model for {_EAGER_SHAPES} shapes. PyTorch runs any other "
+                f"until it has come {_CALLS_TO_EARN_KERNELS} times",
+                stacklevel=2,
+            )
+        return False
+
+    def _values(self, args: list[Any]) -> dict[fx.Node, Any]:
+        """Each node's result as a fake tensor, for these arguments' shapes."""
+        nodes = self._module.graph.nodes
+        if not self._sizes:
+            return {node: node.meta.get("val") for node in nodes}
+        interpreter = fx.Interpreter(self._module, garbage_collect_values=False)
+        with FakeTensorMode(allow_non_fake_inputs=True) as mode, torch.no_grad():
+            interpreter.run(*(mode.from_tensor(x) if torch.is_tensor(x) else x for x in args))
+        return interpreter.env
+
+    def _compiled(self, args: list[Any], options: Options) -> Callable[..., Any]:
+        module = self._module
+        if any(_depends_on_data(node) for node in module.graph.nodes):
+            return module.forward
+        translation = Translation(module.graph, self._values(args), self._weights, self._trained)
+        if options.observer:
+            options.observer(translation)
+            return module.forward
+        if options.verbose:
+            print(explanation(translation), file=sys.stderr)
+        self._warned = self._warned or warn_if_mostly_left(translation)
+        pieces = [turn for turn in translation.turns if isinstance(turn, Piece)]
+        if not pieces:
+            return module.forward
+        runners = {id(piece): Runner(module, translation, piece) for piece in pieces}
+        _build(list(runners.values()), dict(zip(self._placeholders, args, strict=True)), options)
+        return assembled(module, translation, lambda piece: runners[id(piece)])
+
+
+def _depends_on_data(node: fx.Node) -> bool:
+    """Whether it brings in a size that only the data can tell, as `nonzero` does."""
+    return bool(node.meta.get("unbacked_bindings"))
+
+
+def _build(runners: Sequence[Runner], arguments: dict[fx.Node, Any], options: Options) -> None:
+    settings = options.settings
+    if options.tunes:
+        settings = tune_once([runner.piece.graph for runner in runners], settings)
+    with Compiler(settings) as compiler:
+        for runner in runners:
+            graph = runner.piece.graph
+            if options.tunes or options.names_log:
+                sources = runner.sources([arguments[node] for node in runner.weights])
+                runner.use(best_build(compiler, graph, sources), compiler.cache)
+            else:
+                runner.use(compiler.build(graph, options.chosen), compiler.cache)

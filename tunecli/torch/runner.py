@@ -1,0 +1,114 @@
+"""Calling one compiled piece of a PyTorch model, with whatever weights it has at the time."""
+
+import threading
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+
+from tunecli.models.cache import Cache
+from tunecli.models.compiler import Built
+from tunecli.runtime.kernel import BoundKernel
+from tunecli.torch import assembly
+from tunecli.torch.translation import Piece, Translation, memory_order
+from tunecli.torch.watching import Watch, address, as_array
+
+_AGREEMENT = 1e-3  # relative to the norm. Rounding stays far below, and a mistake far above
+_MOST_DISAGREEMENTS = 3  # an input such as all zeros can make a model amplify its own rounding
+
+
+class Runner:
+    """Dynamo gives one graph to all models of a kind, so it binds each set of weights apart."""
+
+    def __init__(self, module: fx.GraphModule, translation: Translation, piece: Piece) -> None:
+        self.piece, self._module, self._translation = piece, module, translation
+        self.weights = assembly.weights_of(piece, translation)
+        values = translation.values
+        self._input_orders = [memory_order(values[node]) for node in piece.inputs]
+        self._outputs = [
+            (tuple(value.shape), value.stride(), value.dtype, memory_order(value))
+            for value in (values[node] for node in piece.outputs)
+        ]
+        self._bindings: dict[tuple[int, ...], tuple[Watch, BoundKernel]] = {}  # by the addresses
+        self._binding = threading.RLock()
+        self._disagreements = 0
+
+    def use(self, built: Built, cache: Cache) -> None:
+        self.built, self._cache, self._kernel = built, cache, built.open()
+        self._checked = bool(cache.read(f"{built.key}_checked"))
+
+    def sources(self, weights: Sequence[Any]) -> dict[str, Any]:
+        """The arrays from which the graph's constants are made."""
+        with torch.no_grad():
+            found = zip(self.piece.sources, self._compute_sources(*weights), strict=True)
+            return {node.name: as_array(tensor) for node, tensor in found}
+
+    @cached_property
+    def _compute_sources(self) -> Callable[..., Any]:
+        return assembly.part(self._module, self._translation, self.weights, self.piece.sources)
+
+    @cached_property
+    def _original(self) -> Callable[..., Any]:
+        given = self.weights + self.piece.inputs
+        return assembly.part(self._module, self._translation, given, self.piece.outputs)
+
+    def __call__(self, weights: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        if not self._checked:
+            return self._call_and_check(weights, inputs)
+        return self._run(weights, inputs)
+
+    def _run(self, weights: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        watch, bound = self._bindings.get(tuple(map(address, weights)), (None, None))
+        if not (watch and bound and watch.holds(weights)):
+            bound = self._bind(weights)
+        dense = [x.permute(order) for x, order in zip(inputs, self._input_orders, strict=True)]
+        outputs, written = [], []
+        for shape, strides, dtype, order in self._outputs:
+            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+            written.append(outputs[-1].permute(order))
+        bound(*dense, out=written if len(written) > 1 else written[0])
+        return outputs
+
+    def _bind(self, weights: Sequence[Any]) -> BoundKernel:
+        with self._binding:
+            key = tuple(map(address, weights))
+            self._bindings.pop(key, None)  # its memory is freed before the new is taken
+            # The watch comes first, so that it sees a write that happens during the packing.
+            watch = Watch(weights, lambda: self._bindings.pop(key, None) and None)
+            bound = self._kernel.bind(**self.piece.graph.constant_arrays(self.sources(weights)))
+            key = tuple(map(address, weights))  # the watch may have moved them
+            self._bindings[key] = watch, bound
+            return bound
+
+    def _call_and_check(self, weights: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+        """New code must first give PyTorch's own result, on real weights and inputs."""
+        theirs = self._original(*weights, *inputs)
+        if self._disagreements >= _MOST_DISAGREEMENTS:
+            return theirs
+        ours = self._run(weights, inputs)
+        if all(map(_agree, ours, theirs)):
+            self._checked = bool(self._cache.write(f"{self.built.key}_checked", {"agreed": True}))
+            return ours
+        self._disagreements += 1
+        if self._disagreements == _MOST_DISAGREEMENTS:
+            self._bindings.clear()
+            warnings.warn(
+                f"tunecli's result for the layers from {self.piece.graph.nodes[0].name!r} on "
+                f"differs from PyTorch's by more than {_AGREEMENT:g}, so PyTorch runs them",
+                stacklevel=2,
+            )
+        return theirs
+
+
+def _agree(ours: Any, theirs: Any) -> bool:
+    finite = theirs.isfinite()
+    if not torch.equal(finite, ours.isfinite()):
+        return False
+    rounding = 16 * torch.finfo(ours.dtype).eps
+    wide = torch.promote_types(ours.dtype, torch.float32)
+    ours, theirs = (each.to(wide).where(finite, 0) for each in (ours, theirs))
+    size = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in (ours - theirs, theirs)]
+    return bool(size[0] <= max(_AGREEMENT, rounding) * size[1])

@@ -1,0 +1,229 @@
+"""An ATen graph as turns of the host and graphs of ours."""
+
+import operator
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from tunecli.graph.builder import Builder
+from tunecli.graph.graph import Constant, Graph, Unsupported
+from tunecli.graph.stages import take_turns
+from tunecli.graph.values import dense_strides, order_of
+from tunecli.torch import aten
+
+_DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A graph of ours, and the ATen nodes that its ends stand for."""
+
+    graph: Graph
+    inputs: list[fx.Node]
+    outputs: list[fx.Node]
+    sources: list[fx.Node]  # of its constants, by the nodes' names
+
+
+def dtype_name(tensor: Any) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
+
+
+def memory_order(tensor: Any) -> tuple[int, ...]:
+    return order_of(_strides(tensor))
+
+
+def _strides(tensor: Any) -> tuple[int, ...]:
+    return tuple(s if n > 1 else 0 for n, s in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def label(node: fx.Node) -> str:
+    """The name of the module that the node belongs to, as `named_modules` gives it."""
+    paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    inner = paths[-1].partition("]")[2] if paths else ""  # after L['self']
+    words = [word for word in re.findall(r"\w+", inner) if word != "_modules"]
+    return ".".join(words) or aten.name_of(node.target).replace("convolution", "conv")
+
+
+def has_effects(node: fx.Node) -> bool:
+    """Whether it writes to its arguments or draws random numbers, so that its place matters."""
+    random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return node.op == "call_function" and (random or node.is_impure())
+
+
+def _is_view(node: fx.Node) -> bool:
+    if node.target is operator.getitem:
+        return _is_view(node.args[0])
+    return getattr(node.target, "is_view", False) or aten.name_of(node.target) == "_unsafe_view"
+
+
+class Translation:
+    """`turns` holds, in running order, the host's nodes and our `Piece`s.
+
+    Views and constants belong to no turn: whoever needs one makes it from what it derives from.
+    So the host's tensors alias one another, and have the strides, that they would have had.
+    """
+
+    def __init__(
+        self,
+        graph: fx.Graph,
+        values: Mapping[fx.Node, Any],
+        weights: Collection[fx.Node],
+        trained: Collection[fx.Node],
+    ) -> None:
+        """`values` are fake tensors. Of the placeholders, `trained` ones need gradients."""
+        self.values, self.left = values, dict[fx.Node, str]()  # why the host computes a node
+        self._constants = set(weights) - _written(graph)
+        self.has_weights = bool(weights or trained)
+        self._trained, self._views = set(trained), set[fx.Node]()
+        working = []
+        for node in graph.nodes:
+            if node.op == "get_attr" or (node.op != "output" and isinstance(values[node], int)):
+                self._constants.add(node)
+            elif node.op == "call_function" and not self._classify(node):
+                working.append(node)
+        turns = take_turns(
+            working,
+            lambda node: map(self._root, node.all_input_nodes),
+            ours=lambda node: node not in self.left,
+            heavy=lambda node: aten.name_of(node.target) in aten.HEAVY,
+            ordered=has_effects,
+        )
+        self.turns: list[list[fx.Node] | Piece] = []
+        for turn in turns:
+            if turn.ours and any(aten.name_of(n.target) in aten.HEAVY for n in turn.nodes):
+                self.turns.append(self._piece(turn.nodes))
+                continue
+            self.turns.append(turn.nodes)
+            for node in turn.nodes:
+                self.left.setdefault(node, "no convolution or linear layer runs beside it")
+
+    def _classify(self, node: fx.Node) -> bool:
+        """Note what the node is. True for a constant or a view."""
+        sources, known = node.all_input_nodes, isinstance(node.target, torch._ops.OpOverload)
+        if self._trained.intersection(sources):
+            self._trained.add(node)
+            self.left[node] = "it needs gradients"
+            return False
+        pure = (
+            known and node.target.namespace in ("aten", "tunecli")
+        ) or node.target is operator.getitem
+        if pure and self._constants.issuperset(sources) and not has_effects(node):
+            self._constants.add(node)
+            return True
+        try:
+            self._try(node)
+        except Unsupported as reason:
+            self.left[node] = str(reason)
+            return False
+        if _is_view(node):
+            self._views.add(node)
+        return _is_view(node)
+
+    def _root(self, node: fx.Node) -> fx.Node:
+        while node in self._views:
+            node = node.args[0]
+        return node
+
+    def _try(self, node: fx.Node) -> None:
+        """Translate the node alone, to see whether that works."""
+        if node.target is operator.getitem:
+            if node.args[0] in self.left or node.args[0] in self._constants:
+                raise Unsupported(self.left.get(node.args[0], "it is constant"))
+            return
+        if aten.name_of(node.target) not in aten.RULES and not self._restrides(node):
+            raise Unsupported("there is no such operator here")
+        result = self.values[node]
+        several = isinstance(result, list | tuple) and not _is_view(node)
+        if several and any(user.args[1:] != (0,) and user.users for user in node.users):
+            raise Unsupported("more than its first result is needed")
+        for each in [_first(result), *(self.values[source] for source in node.all_input_nodes)]:
+            if isinstance(each, torch.Tensor):
+                _check(each)
+            elif not isinstance(each, int):
+                raise Unsupported("it takes a number that is computed at each call")
+        dense = dense_strides(_first(result).shape, memory_order(_first(result)))
+        if not _is_view(node) and _strides(_first(result)) != dense:
+            raise Unsupported("its result is not dense")
+        builder = Builder()
+        items = {source: self._given(builder, source) for source in node.all_input_nodes}
+        self._translate(builder, node, items)
+
+    def _restrides(self, node: fx.Node) -> bool:
+        """Whether it is an `as_strided` that changes only the strides of axes of one element."""
+        if aten.name_of(node.target) != "as_strided":
+            return False
+        ends = self.values[node.args[0]], self.values[node]
+        before, after = ((t.shape, _strides(t), t.storage_offset()) for t in ends)
+        return before == after
+
+    def _given(self, builder: Builder, node: fx.Node) -> Any:
+        value = self.values[node]
+        if isinstance(value, int):
+            return value
+        if node in self._constants:
+            return Constant.source(node.name, value.shape, dtype_name(value))
+        return builder.input(value.shape, dtype_name(value), memory_order(value))
+
+    def _translate(self, builder: Builder, node: fx.Node, items: Mapping[fx.Node, Any]) -> Any:
+        args, kwargs = fx.map_arg((node.args, node.kwargs), items.__getitem__)
+        if node.target is operator.getitem:
+            return args[0][args[1]] if isinstance(args[0], list) else args[0]
+        if self._restrides(node):
+            return args[0]
+        builder.label, wanted = label(node), _first(self.values[node])
+        result = aten.apply(builder, node.target, args, kwargs, tuple(wanted.shape))
+        if (_first(result).shape, _first(result).dtype) != (wanted.shape, dtype_name(wanted)):
+            raise Unsupported("it changes the type, or gives another shape than ours does")
+        return result
+
+    def _piece(self, nodes: Sequence[fx.Node]) -> Piece:
+        builder, items, own = Builder(), dict[fx.Node, Any](), set(nodes)
+        given: list[fx.Node] = []
+
+        def provide(node: fx.Node) -> None:
+            if node in items:
+                return
+            if node in own or node in self._views:
+                for source in node.all_input_nodes:
+                    provide(source)
+                items[node] = self._translate(builder, node, items)
+            else:
+                items[node] = self._given(builder, node)
+                given.extend([] if isinstance(items[node], int) else [node])
+
+        for node in nodes:
+            provide(node)
+        outputs = [node for node in nodes if not own.issuperset(self._final_users(node))]
+        for node in outputs:
+            builder.label = label(node)
+            builder.output(items[node], memory_order(self.values[node]))
+        inputs = [node for node in given if node not in self._constants]
+        return Piece(builder.graph(), inputs, outputs, [n for n in given if n in self._constants])
+
+    def _final_users(self, node: fx.Node) -> Iterable[fx.Node]:
+        for user in node.users:
+            if user in self._views:
+                yield from self._final_users(user)
+            elif user not in self._constants:  # such as its size
+                yield user
+
+
+def _first(result: Any) -> Any:
+    return result[0] if isinstance(result, list | tuple) else result
+
+
+def _check(tensor: Any) -> None:
+    if tensor.device.type != "cpu" or tensor.dtype not in _DTYPES:
+        raise Unsupported(f"it has {dtype_name(tensor)} on {tensor.device}")
+    if tensor.layout != torch.strided or not tensor.numel():
+        raise Unsupported("it has a sparse or empty tensor")
+
+
+def _written(graph: fx.Graph) -> set[fx.Node]:
+    """The placeholders that the graph changes."""
+    copies = graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
+    return {node.args[0] for node in copies}

@@ -1,0 +1,109 @@
+"""Operators that must reach the translation in one piece.
+
+On the way to ATen, PyTorch would spell these out in indexing and reshapes that hide what they are.
+Each is swapped for an operator of our own, which PyTorch computes by the original function.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import fx
+
+_library = torch.library.Library("tunecli", "DEF")
+
+
+def _define(schema: str, function: Callable[..., Any]) -> Any:
+    name = _library.define(schema)
+    _library.impl(name, function, "CompositeExplicitAutograd")
+    return getattr(torch.ops.tunecli, name).default
+
+
+_INTERPOLATE = _define(
+    "interpolate(Tensor input, int[]? size, float[]? scale, str mode, bool? align) -> Tensor",
+    F.interpolate,
+)
+_INSTANCE_NORM = _define(
+    "instance_norm(Tensor input, Tensor? weight, Tensor? bias, float eps) -> Tensor",
+    lambda x, weight, bias, eps: F.instance_norm(x, weight=weight, bias=bias, eps=eps),
+)
+_RMS_NORM = _define(
+    "rms_norm(Tensor input, int[] shape, Tensor? weight, float? eps) -> Tensor", F.rms_norm
+)
+_PAD = _define("pad(Tensor input, int[] pad, str mode) -> Tensor", F.pad)
+
+Call = tuple[Any, ...]  # an operator, then its arguments
+
+
+def _numbers(values: Any, kinds: Any = int) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(v, kinds) for v in values)
+
+
+def _interpolate(
+    input: Any,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: Any = None,
+    recompute_scale_factor: Any = None,
+    antialias: bool = False,
+) -> Call | None:
+    given, rank = size or scale_factor, input.meta["example_value"].ndim - 2
+    given = list(given) if isinstance(given, list | tuple) else [given] * rank
+    if recompute_scale_factor or antialias or mode == "area" or not _numbers(given, int | float):
+        return None
+    sizes, scales = (given, None) if size else (None, list(map(float, given)))
+    return _INTERPOLATE, input, sizes, scales, mode, align_corners
+
+
+def _instance_norm(
+    input: Any,
+    running_mean: Any = None,
+    running_var: Any = None,
+    weight: Any = None,
+    bias: Any = None,
+    use_input_stats: bool = True,
+    momentum: Any = None,
+    eps: Any = 1e-5,
+) -> Call | None:
+    plain = use_input_stats and running_mean is None and running_var is None
+    return (_INSTANCE_NORM, input, weight, bias, eps) if plain and _numbers([eps], float) else None
+
+
+def _rms_norm(
+    input: Any, normalized_shape: Any, weight: Any = None, eps: Any = None
+) -> Call | None:
+    plain = _numbers(normalized_shape) and _numbers([eps or 0.0], float)
+    return (_RMS_NORM, input, list(normalized_shape), weight, eps) if plain else None
+
+
+def _pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Call | None:
+    return (_PAD, input, list(pad), mode) if mode != "constant" and _numbers(pad) else None
+
+
+_SWAPS: dict[Any, Callable[..., Call | None]] = {
+    F.interpolate: _interpolate,
+    F.instance_norm: _instance_norm,
+    F.rms_norm: _rms_norm,
+    torch.rms_norm: _rms_norm,
+    F.pad: _pad,
+    getattr(torch._C._nn, "pad", F.pad): _pad,  # what F.pad calls
+}
+
+
+def keep_whole(traced: fx.GraphModule) -> None:
+    """Rewrite Dynamo's graph, wherever no gradient passes."""
+    for node in traced.graph.nodes:
+        swap = _SWAPS.get(node.target) if node.op == "call_function" else None
+        result = node.meta.get("example_value")
+        if not swap or result is None or result.requires_grad:
+            continue
+        try:
+            inspect.signature(swap).bind(*node.args, **node.kwargs)
+        except TypeError:  # it has an argument that a later PyTorch added
+            continue
+        if call := swap(*node.args, **node.kwargs):
+            node.target, node.args, node.kwargs = call[0], call[1:], {}
+    traced.recompile()
