@@ -77,12 +77,12 @@ def bench(
             result = contest.run(lambda r: bool(baseline and baseline.undecided(r, len(plans))))
             results.results.append(result)
             if settings.log.is_file():
-                _log(settings.log, results, result)
+                _log(settings.log, results, result, workload.origin)
             on_result(result)
     return results
 
 
-def _log(path: Path, results: Results, result: Result) -> None:
+def _log(path: Path, results: Results, result: Result, origin: dict[str, list[str]]) -> None:
     """For reports, which need no raw samples of anything but the kernel."""
     bulk = dict.fromkeys(["baseline", "calibration_ms", "memory_calibration_ms"], True)
     entry = result.model_dump(
@@ -91,7 +91,7 @@ def _log(path: Path, results: Results, result: Result) -> None:
     line = {"version": LOG_VERSION, "kind": "bench", "key": result.key, "machine": results.machine}
     line |= {"cache": result.cache, "time": time.time(), "roofline": results.roofline}
     with suppress(InputError):  # a read-only log is no reason to lose the timings
-        append(path, line | {"result": entry})
+        append(path, line | {"origin": origin, "result": entry})
 
 
 def _libraries() -> dict[str, str]:

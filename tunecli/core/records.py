@@ -93,6 +93,7 @@ class Record:
     rivals: tuple[str, ...] = ()  # of a `best`: the templates that competed
     exhausted: bool = False  # of a `best`: the search had no config left to try
     generator: str | None = None  # a hash of the text that made the code, to save building it again
+    origin: dict[str, list[str]] | None = None  # of a `best`, as `Workload` has it
 
     def to_json(self) -> dict[str, Any]:
         line = {"version": LOG_VERSION, **vars(self), "machine": vars(self.machine)}

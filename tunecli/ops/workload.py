@@ -1,6 +1,6 @@
 """An operator with what a workload file says around it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from tunecli.core.records import Cache
@@ -16,6 +16,8 @@ class Workload:
     count: int = 1
     templates: tuple[str, ...] = ()  # globs; none means all that apply
     cache: Cache | None = None  # how to time it, unless the settings say
+    # By a hash of each file's path, the names that it gives this computation. It shows a renaming.
+    origin: dict[str, list[str]] = field(default_factory=dict, compare=False)
 
     @property
     def key(self) -> str:

@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import sys
+import threading
 import weakref
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -131,6 +132,7 @@ class CudaKernel(Kernel):
         self.device = device
         self.slot = type("CudaSlot", (CudaSlot,), {"device": device})
         self._scratch: DeviceArray | None = None
+        self._turn = threading.Lock()  # at that scratch
         self._nothing = DeviceArray([1], "uint8", device)
 
     def bind(self, **tensors: Any) -> BoundKernel:
@@ -152,12 +154,17 @@ class CudaKernel(Kernel):
 
     def _launch(self, function: Any, arguments: Sequence[Any]) -> None:
         if not self._scratch_bytes:
-            scratch: Any = self._nothing
+            self._call(function, arguments, self._nothing)
         elif (like := next(filter(is_torch, arguments), None)) is not None:
             # torch's allocator knows the stream, so calls on two streams never share scratch.
             scratch = like.new_empty(self._scratch_bytes, dtype=sys.modules["torch"].uint8)
+            self._call(function, arguments, scratch)
         else:
-            scratch = self._scratch = self._scratch or self.allocate(self._scratch_bytes)
+            with self._turn:  # another thread's launches must not come between those of one call
+                self._scratch = self._scratch or self.allocate(self._scratch_bytes)
+                self._call(function, arguments, self._scratch)
+
+    def _call(self, function: Any, arguments: Sequence[Any], scratch: Any) -> None:
         if self._managed:
             function(*arguments, scratch, 1)
         else:  # a scheduled kernel takes scratch only if it needs some

@@ -1,6 +1,8 @@
 """Workloads from YAML files, from the log, and from plain mappings."""
 
+import hashlib
 import logging
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
@@ -206,22 +208,25 @@ def _check_size(section: Section, op: Op, memory_bytes: int) -> None:
 def load_workloads(paths: Iterable[Path | str]) -> list[Workload]:
     """The files' workloads in order. An entry that repeats another adds to its count."""
     found: dict[str, tuple[Workload, str]] = {}
+    origins: dict[str, dict[str, list[str]]] = defaultdict(dict)  # by computation
     mistakes: list[str] = []
     memory_bytes = usable_memory_bytes()
     for path in {path.resolve(): path for path in map(_located, map(Path, paths))}.values():
         if not (sections := list(_sections(path))):
             raise InputError(f"{path}: holds no workloads; `tunecli init` writes an example")
+        file = hashlib.sha256(bytes(path.resolve())).hexdigest()[:8]
         for section in sections:
             try:
                 workload = workload_from(section)
                 _check_size(section, workload.op, memory_bytes)
                 _add(found, workload, section)
+                origins[workload.key].setdefault(file, []).append(workload.name)
             except InputError as error:
                 mistakes.append(str(error))
     if mistakes := list(dict.fromkeys(mistakes)):
         more = len(mistakes) - _MISTAKES_SHOWN
         raise InputError("\n".join(mistakes[:_MISTAKES_SHOWN] + [f"and {more} more"] * (more > 0)))
-    return [workload for workload, _ in found.values()]
+    return [replace(workload, origin=origins[workload.key]) for workload, _ in found.values()]
 
 
 def _add(found: dict[str, tuple[Workload, str]], new: Workload, section: Section) -> None:

@@ -198,6 +198,7 @@ class Tuner:
             effective=plan.templates[candidate.template].effective,
             rivals=tuple(plan.templates) if kind == "best" else (),
             exhausted=self.exhausted,
+            origin=plan.workload.origin if kind == "best" else None,
             generator=plan.history.generators[candidate.template],
         )
         log.append(self.settings.log, record.to_json())

@@ -9,6 +9,7 @@ from synthetic_runs import MACHINE, START, bench_line, record, result, search, t
 
 from tunecli import read_report
 from tunecli.core.records import Standing
+from tunecli.spec.workloads import load_workloads
 
 BOTH = ("x86.direct", "x86.winograd")
 
@@ -87,6 +88,20 @@ def test_names_that_share_a_computation_share_its_trials(read):
     report = read(record(2.0, name="a", key="k", count=2), record(1.0, name="b", key="k"))
     assert report.workloads.best_ms.tolist() == [1.0, 1.0]
     assert report.totals[["total_ms", "trials"]].to_numpy().tolist() == [[3.0, 2]]
+
+
+def test_a_renamed_workload_is_in_the_total_once(read, tmp_path):
+    def best_lines(file, *names):
+        entries = [{"name": name, "op": "matmul", "m": 1, "n": 1, "k": 1} for name in names]
+        (tmp_path / file).write_text(json.dumps(entries))
+        return [
+            replace(record(2.0, "best"), workload=workload.to_json(), origin=workload.origin)
+            for workload in load_workloads([tmp_path / file])
+        ]
+
+    lines = best_lines("a.yaml", "old", "twin") + best_lines("b.yaml", "elsewhere")
+    report = read(*lines, best_lines("a.yaml", "new", "twin")[0])
+    assert sorted(report.workloads.workload) == ["elsewhere", "new", "twin"]
 
 
 def test_each_name_keeps_its_own_bench_timing(read):

@@ -49,6 +49,17 @@ class Series:
     bytes: float = np.nan
     names: dict[str, tuple[str, int]] = field(default_factory=dict)  # each one's op and count
     benches: list[tuple[float, Result]] = field(default_factory=list)  # with the time of each
+    origin: dict[str, list[str]] = field(default_factory=dict)  # the names in each file, of late
+    ever_listed: set[str] = field(default_factory=set)
+
+    def note_origin(self, origin: dict[str, list[str]]) -> None:
+        self.origin |= origin
+        self.ever_listed.update(*origin.values())
+
+    def drop_former_names(self) -> None:
+        """A workload that its file has renamed must not be in the total twice."""
+        former = self.ever_listed.difference(*self.origin.values())
+        self.names = {n: v for n, v in self.names.items() if n not in former} or self.names
 
 
 class Lines:
@@ -65,6 +76,7 @@ class Lines:
             self._read_results(path)
         for series in self.series:
             series.benches.sort(key=itemgetter(0))
+            series.drop_former_names()
         self.measurements = _frame(self._cells, merged=len(logs) > 1)
 
     def _read_log(self, path: Path) -> None:
@@ -76,7 +88,9 @@ class Lines:
                     measured += 1
                 elif kind == "bench":
                     result = Result.model_validate(line["result"])
-                    self._add_result(line["machine"], line["cache"], float(line["time"]), result)
+                    conditions = line["machine"], line["cache"], float(line["time"])
+                    origin = _origin(line)
+                    self._add_result(*conditions, result).note_origin(origin)
                     measured += 1
                     self._add_roofline(line["machine"], line.get("roofline"))
                 elif kind == "roofline":
@@ -111,16 +125,22 @@ class Lines:
         candidate = hash((line["template"], frozenset(config.items())))
         optional = *map(line.get, _OPTIONAL), *map(line.get("seconds", {}).get, _PHASES)
         work = float(line["flops"]), float(line["bytes"])
+        origin = line.get("origin") and _origin(line)
         series = self._series(line["key"], line["machine"], line["cache"])
         series.names[name] = named
+        if origin:
+            series.note_origin(origin)
         series.flops, series.bytes = work
         self._cells += (series.number, *words, config, candidate, samples, rivals, *optional)
 
-    def _add_result(self, machine: dict[str, Any], cache: str, time: float, result: Result) -> None:
+    def _add_result(
+        self, machine: dict[str, Any], cache: str, time: float, result: Result
+    ) -> Series:
         series = self._series(result.key or result.name, machine, cache)
         series.names[result.name] = (result.op, result.count)
         series.flops, series.bytes = result.flops or series.flops, result.bytes or series.bytes
         series.benches.append((time, result))
+        return series
 
     def _add_roofline(self, machine: dict[str, Any], roofline: dict[str, Any] | None) -> None:
         if roofline:
@@ -137,6 +157,10 @@ class Lines:
             if self._found[spelling] is new:
                 self.series.append(new)
         return self._found[spelling]
+
+
+def _origin(line: dict[str, Any]) -> dict[str, list[str]]:
+    return {file: list(map(str, names)) for file, names in (line.get("origin") or {}).items()}
 
 
 def _frame(cells: list[Any], merged: bool) -> pd.DataFrame:
