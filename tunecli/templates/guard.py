@@ -30,6 +30,9 @@ from tunecli.templates.tir import Emitter, Expr
 
 TRUSTED, EMPTY, DOUBTED = 0, 1, 2  # the verdicts on an output
 
+# A kernel that rounds less than this may spend the rest on uneven data, unless the workload is
+# stricter. It is half of what float32 allows by default, so that layers of a chain qualify too.
+USUAL_ALLOWANCE = 3.5e-6
 # The worst of millions of errors, over their root mean square. They have long tails, as each is
 # a rounding times a product that is random too.
 _WORST_ERROR = 9

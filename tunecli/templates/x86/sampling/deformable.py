@@ -12,6 +12,8 @@ from functools import partial
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.ops.conv.deformable import DeformableConv
+from tunecli.templates.bilinear import rounding_error
+from tunecli.templates.guard import USUAL_ALLOWANCE
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import Frame, Function
@@ -66,7 +68,11 @@ class Deformer(Sampler):
         )
         per_step = pairing.step_cycles if self.paired else panel_cycles
         steps = self.depth * per_step(self.rows, self.columns, self.panel)
-        steps += self.paired * self.rows * (30 + self.depth / 8 + 2 * self.columns)
+        steps += (
+            self.paired
+            * self.rows
+            * (pairing.row_cycles(self.depth / self.width) + 2 * self.columns)
+        )
         steps *= 1 + 0.1 * (4 * self.panel_size > self.cpu.l1_bytes)
         weights = 4 * self.op.terms * self.op.out_channels
         fetching = costs.stream_cycles(self.cpu, weights * self.items(), weights, weights) / 2
@@ -183,30 +189,42 @@ class PairedDeformer(Deformer):
 
     @property
     def _pairing(self) -> Pairing:
-        return Pairing(1, self.depth, self.columns, self.width)
+        slack = max(pairing.MOST_ROUNDING, USUAL_ALLOWANCE / rounding_error([], self.depth)) ** 2
+        return Pairing(1, self.depth, self.columns, self.width, self.rows, slack)
 
     def _scales(self, f: Function, tap: Expr) -> Memory:
-        return f.memory("scales") + f.let(tap * self._pairing.size)
+        return f.memory("scales") + f.let(tap * self._pairing.scales_size)
+
+    def _notes(self, f: Function, band: Expr) -> Memory:
+        return f.memory("notes") + f.let(band * self._pairing.notes_size)
 
     def reserve(self, frame: Frame) -> None:
         super().reserve(frame)
-        frame.reserve("scales", "float32", self.taps * self._pairing.size, "packed")
-        frame.reserve("notes", "float32", 2 * round_up(self.tile, self.rows), "private")
+        own, bands = self._pairing, ceil_div(self.tile, self.rows)
+        frame.reserve("scales", "float32", self.taps * own.scales_size, "packed")
+        frame.reserve("notes", "float32", bands * own.notes_size, "private")
+        frame.reserve("factors", "float64", own.factors_size, "private")
 
     def _packed(self, f: Function, matrix: Expr) -> None:
-        self._pairing.pack(f, partial(self._weights, f, matrix), self._scales(f, matrix))
+        weights = partial(self._weights, f, matrix)
+        self._pairing.pack(f, weights, self._scales(f, matrix), f.memory("factors"))
 
     def _multiply(self, f: Function, tap: Expr, count: Expr) -> None:
-        samples, notes, scales = f.memory("samples"), f.memory("notes"), self._scales(f, tap)
-        with f.loop(count) as p:
-            row = samples + f.let(p * self.sample_pitch)
-            self._pairing.balance(f, row, self.width, scales, notes + 2 * p)
+        samples, scales = f.memory("samples"), self._scales(f, tap)
+        with f.loop(f.div(count + self.rows - 1, self.rows)) as band:
+
+            def row(r: Expr) -> Memory:
+                return samples + f.let((band * self.rows + r) * self.sample_pitch)
+
+            rows = f.let(f.min(count - band * self.rows, self.rows))
+            self._pairing.balance(f, row, rows, self.width, scales, self._notes(f, band))
         super()._multiply(f, tap, count)
 
     def _sum(self, f: Function, tile: RegisterTile, operands: Operands, *place: Expr) -> None:
         tap, band, panel = place
-        pairing.add_steps(f, tile, self.depth, operands)
-        notes = f.memory("notes") + f.let(2 * band * self.rows)
+        notes = self._notes(f, band)
+        for paired in self._pairing.branches(f, notes):
+            pairing.add_steps(f, tile, self.depth, operands, paired)
         self._pairing.complete(f, tile, notes, self._scales(f, tap), panel * self.panel)
 
 

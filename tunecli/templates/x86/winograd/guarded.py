@@ -28,7 +28,8 @@ _MOST_UNROLLED = 16  # inputs of a tile along one axis
 
 
 class Guard:
-    def __init__(self, layer: Layer, cpu: Cpu, axes: Sequence[Axis]) -> None:
+    def __init__(self, layer: Layer, cpu: Cpu, axes: Sequence[Axis], slack: float) -> None:
+        self.limit = slack * guard.most_leak(axes)
         self.layer, self.axes, self.lanes = layer, axes, lanes_of(cpu, "float32")
         *outer, width = layer.windows
         self.reaches = [guard.reach(*pair) for pair in zip(outer, axes, strict=False)]
@@ -154,7 +155,7 @@ class Guard:
         else:
             with f.loop(inputs) as i:
                 add_input(i, f.let(f.table(np.array(reach.inputs), "int64")(i)))
-        verdicts = f.let(guard.verdict(f, own.value, leak.value, guard.most_leak(self.axes)))
+        verdicts = f.let(guard.verdict(f, own.value, leak.value, self.limit))
         with f.when(f.any_lane(verdicts)):
             kept, counts = f.memory(region("tile_verdicts")), f.memory(region("counts"))
             f.store(kept, 0, verdicts)

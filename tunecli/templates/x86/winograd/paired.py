@@ -1,6 +1,6 @@
 """Winograd's convolution, with the inner product of `pairing.py` at each point."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from tunecli.core.machine import Cpu
@@ -12,7 +12,7 @@ from tunecli.templates.x86.emit.multiply import RegisterTile
 from tunecli.templates.x86.winograd import pairing
 from tunecli.templates.x86.winograd import space as winograd_space
 from tunecli.templates.x86.winograd.pairing import RUN, Pairing
-from tunecli.templates.x86.winograd.product import Operands, Product
+from tunecli.templates.x86.winograd.product import Operands, Product, Steps
 from tunecli.templates.x86.winograd.tiles import Winograd
 
 _LEAST_WEIGHTS = 32 * 128  # to pay for scaling a row
@@ -24,21 +24,33 @@ class _PairedProduct(Product):
     def run(self, point: Expr, start: Expr, stop: Expr, restart: Expr) -> None:
         f, plan = self.f, self.plan
         self._scales = plan.scales(f, self._weight_of(point))
-        self._notes = f.memory(plan.region("notes"))
-        with f.loop(self.row_tiles * plan.rows, name="slot") as slot:
-            row = self.work + f.let(slot * plan.tile_size + (point + plan.shift) * plan.lanes)
-            pitch = plan.slots * plan.lanes
-            plan.pairing.balance(f, row, pitch, self._scales, self._notes + 2 * slot)
+        with f.loop(self.row_tiles, name="row_tile") as row_tile:
+
+            def row(r: Expr) -> Memory:
+                slot = row_tile * plan.rows + r
+                return self.work + f.let(slot * plan.tile_size + (point + plan.shift) * plan.lanes)
+
+            pitch, notes = plan.slots * plan.lanes, self._notes(row_tile)
+            plan.pairing.balance(f, row, plan.rows, pitch, self._scales, notes)
         super().run(point, start, stop, restart)
 
-    def _steps(self, count: Expr, tiles: Sequence[RegisterTile], operands: Operands) -> None:
-        pairing.add_steps(self.f, tiles[0], count, lambda step: operands(step)[0])
+    def _notes(self, row_tile: Expr) -> Memory:
+        notes = self.f.memory(self.plan.region("notes"))
+        return notes + self.f.let(row_tile * self.plan.pairing.notes_size)
+
+    def _ways(self, row_tile: Expr) -> Iterator[Steps]:
+        for paired in self.plan.pairing.branches(self.f, self._notes(row_tile)):
+            yield partial(self._paired_steps, paired)
+
+    def _paired_steps(
+        self, paired: bool, count: Expr, tiles: Sequence[RegisterTile], operands: Operands
+    ) -> None:
+        pairing.add_steps(self.f, tiles[0], count, lambda step: operands(step)[0], paired)
 
     def _complete(self, tile: RegisterTile, row_tile: Expr, column: Expr, chunk: Expr) -> None:
         f, plan = self.f, self.plan
-        notes = self._notes + f.let(2 * row_tile * plan.rows)
         with f.when(chunk >= plan.chunks - 1):
-            plan.pairing.complete(f, tile, notes, self._scales, column)
+            plan.pairing.complete(f, tile, self._notes(row_tile), self._scales, column)
 
 
 class Paired(Winograd):
@@ -61,21 +73,26 @@ class Paired(Winograd):
 
     @property
     def pairing(self) -> Pairing:
-        return Pairing(self.terms, self.layer.in_channels, self.columns, self.lanes)
+        sizes = self.terms, self.layer.in_channels, self.columns, self.lanes, self.rows
+        return Pairing(*sizes, self.slack)
 
     def scales(self, f: Function, point: Expr) -> Memory:
-        return f.memory(self.region("scales")) + f.let(point * self.pairing.size)
+        return f.memory(self.region("scales")) + f.let(point * self.pairing.scales_size)
 
     def reserve(self, frame: Frame) -> None:
         super().reserve(frame)
-        size = self.distinct_points * self.pairing.size
+        size = self.distinct_points * self.pairing.scales_size
         frame.reserve(self.region("scales"), "float32", size, "packed")
-        frame.reserve(self.region("notes"), "float32", 2 * self.block * self.rows, "private")
+        frame.reserve(
+            self.region("notes"), "float32", self.block * self.pairing.notes_size, "private"
+        )
+        frame.reserve(self.region("pair_factors"), "float64", self.pairing.factors_size, "private")
 
     def pack(self, f: Function) -> None:
         super().pack(f)
         with f.parallel(), f.each([self.distinct_points]) as (point,):
-            self.pairing.pack(f, partial(self._weights, f, point), self.scales(f, point))
+            weights, factors = partial(self._weights, f, point), self.region("pair_factors")
+            self.pairing.pack(f, weights, self.scales(f, point), f.memory(factors))
 
     def _weights(self, f: Function, point: Expr, step: Expr, column: Expr) -> Memory:
         within = f.mod(column, self.vectors)

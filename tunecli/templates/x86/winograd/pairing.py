@@ -6,22 +6,42 @@ The last two terms belong to one row or one column, so they cost next to nothing
 multiply-add for two additions, which AMD's cores run in pipes of their own. Of every four steps
 two are paired, and that keeps all four pipes about equally busy.
 
-Adding an x to a w loses the smaller one's digits, so both are first brought to the same size, by
-powers of two: each column's weights, each step's, and at run time each row of inputs.
+Adding an x to a w loses the smaller one's digits, so both are first brought to a root mean square
+of about 1, by powers of two: each step's weights, each column's, and at run time each row.
+
+A sum then rounds as if every x had met a weight of 1. That is too much where a row's large inputs
+all meet tiny weights, as with sparse inputs, dead channels or pruning. So a row is paired only if
+it is *spread* over more steps than a column has such weights. The spread is Σ min(x², 1), in which
+no step counts for more than one. A register tile with any other row takes the plain steps, on the
+same scaled numbers, and so do all for hand-made weights.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from operator import add
 
 from tunecli.core.machine import Cpu
+from tunecli.templates import guard
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 from tunecli.templates.x86.emit.frame import Function
 from tunecli.templates.x86.emit.multiply import Loader, RegisterTile, panel_cycles, unrolled
+from tunecli.templates.x86.winograd.scales import Balance, ratio
+
+Weights = Callable[[Expr, Expr], Memory]  # the vector of a step and a column
 
 RUN = 4  # steps, of which the first two are paired
 REGISTERS = {"spare": 4, "held": 2}  # beside the sums, as `add_register_tile` counts them
-_ONE = 1 << 23  # in a float32's exponent
+# Paired sums round a little more than plain ones, and more again where the numbers are uneven.
+USUAL_ROUNDING, MOST_ROUNDING = 1.5, 3
+
+_NEGLIGIBLE = 1e-4  # a weight's square, over its column's mean
+_SMALL = 0.3  # the same, times the slack: a sum may not consist of such weights alone
+_MOST_SPREAD = (
+    0.5  # of the steps, which normal inputs have. Weights that need more are never paired
+)
+_SPARE_SPREAD = 0.01  # of the steps: so much of a row surely meets weights that count
+_MOST_EXPONENT = 60  # of a row's scale
 
 
 def pays(cpu: Cpu) -> bool:
@@ -35,10 +55,23 @@ def step_cycles(rows: int, columns: int, vectors: int) -> float:
     return 0.8 * panel_cycles(rows, columns, vectors) + 0.03 * loads
 
 
+def row_cycles(vectors: float) -> float:
+    """To scale and judge a row of so many vectors."""
+    return 25 + 3 * vectors
+
+
 def add_steps(
-    f: Function, tile: RegisterTile, count: Expr, operands: Callable[[Expr], tuple[Loader, Loader]]
+    f: Function,
+    tile: RegisterTile,
+    count: Expr,
+    operands: Callable[[Expr], tuple[Loader, Loader]],
+    paired: bool,
 ) -> None:
     """`count` steps, a multiple of RUN. `operands` gives a step's loaders of rows and vectors."""
+    if not paired:
+        for step in unrolled(f, count, 2, whole=True):
+            tile.step(*operands(step))
+        return
     with f.loop(f.div(count, RUN), name="run") as run:
         tile.paired_step(*operands(run * RUN), *operands(run * RUN + 1))
         for step in range(2, RUN):
@@ -49,113 +82,232 @@ def add_steps(
 class Pairing:
     """Of one matrix of weights. Its sum is `terms` runs of `channels`, each padded to vectors.
 
-    Its `scales` hold one for each step; then for each column, its scale and its sum of w₀w₁.
-    A row's `notes` hold its scale and its sum of x₀x₁.
+    Its `scales` hold one for each step; for each column, its scale and its sum of w₀w₁; and last
+    the spread that a row needs. A register tile's `notes` hold 1 if it is paired, or else 0; then
+    for each row, its scale and its sum of x₀x₁.
     """
 
     terms: int
     channels: int
     columns: int  # of vectors
     lanes: int
+    rows: int  # of a register tile
+    slack: float  # how many times a plain sum's squared error the tolerance has room for
+
+    @property
+    def steps(self) -> int:
+        return self.terms * self.channels
 
     @property
     def vectors(self) -> int:
         return self.terms * ceil_div(self.channels, self.lanes)
 
     @property
-    def size(self) -> int:
-        """Of the scales."""
-        return (self.vectors + 2 * self.columns) * self.lanes
+    def scales_size(self) -> int:
+        return (self.vectors + 2 * self.columns + 1) * self.lanes
+
+    @property
+    def notes_size(self) -> int:
+        return 1 + 2 * self.rows
+
+    @property
+    def factors_size(self) -> int:
+        """Of the float64 memory that `pack` works in."""
+        return Balance.size(self.steps, self.columns, self.lanes)
 
     def _of_column(self, scales: Memory, column: Expr) -> Memory:
         return scales + (self.vectors + 2 * column) * self.lanes
 
-    def pack(self, f: Function, weights: Callable[[Expr, Expr], Memory], scales: Memory) -> None:
-        """Scale the vectors `weights(step, column)` in place. Columns go first, so that one huge
-        weight costs no other column its digits."""
-        lanes, steps = self.lanes, self.terms * self.channels
+    def _needed_spread(self, scales: Memory) -> Memory:
+        return self._of_column(scales, self.columns)
+
+    # At bind
+
+    def pack(self, f: Function, weights: Weights, scales: Memory, factors: Memory) -> None:
+        """Scale the weights in place, and find how spread a row must be for them."""
+        lanes, zero = self.lanes, f.splat(0, self.lanes, "float32")
+
+        def size(step: Expr, column: Expr) -> Expr:
+            """A NaN or Inf counts as 1, so that it stays what it is, and where."""
+            w = f.abs(f.load(weights(step, column), 0, lanes))
+            return f.cast(f.select(w < f.like(math.inf, w), w, f.like(1, w)), "float64")
+
+        # By sizes rather than energies, so that a few large weights do not decide for all.
+        balance = Balance(f, size, self.steps, self.columns, lanes, factors)
+        balance.find(rounds=2)
+        live = self._scale_steps(f, balance, scales)
+        wide_zero = f.like(0, zero, "float64")
+        negligible, learned = f.variable(zero), f.variable(f.like(0, zero, "int32"))
+        small, total = f.variable(wide_zero), f.variable(wide_zero)
         with f.loop(self.columns) as column:
-            scale = self._shrink(f, lambda step: weights(step, column), steps)
-            f.store(self._of_column(scales, column), 0, scale)
+            energy = f.variable(wide_zero)
+            with f.loop(self.steps) as step:
+                w = f.let(size(step, column) * balance.of_step(step))
+                energy.value = f.fma(w, w, energy.value)
+                given = f.let(f.load(weights(step, column), 0, lanes))
+                learned.value |= f.cast(f.tirx.Not(guard.is_hand_made(f, given)), "int32")
+            mean = f.let(ratio(f, energy.value, f.cast(live, "float64")))
+            counts = self._scale_column(f, weights, column, balance, mean, live, scales)
+            negligible.value = f.larger(counts[0], negligible.value)
+            # Small weights matter to the error of the whole output, so large columns count more.
+            small.value = f.fma(f.cast(counts[1], "float64"), mean, small.value)
+            total.value += mean
+        usual_small = ratio(f, *(f.let(f.across(each.value, add)) for each in (small, total)))
+        needed = f.larger(f.cast(usual_small, "float32"), f.across(negligible.value, f.larger))
+        needed = f.let(f.shuffle([needed + f.like(_SPARE_SPREAD * self.steps, zero)], [0]))
+        even = needed < f.shuffle([live * f.like(_MOST_SPREAD, live)], [0])
+        suitable = f.all(even, f.any_lane(learned.value))
+        f.write(
+            self._needed_spread(scales), 0, f.select(suitable, needed, f.like(math.inf, needed))
+        )
+
+    def _scale_steps(self, f: Function, balance: Balance, scales: Memory) -> Expr:
+        """Make the steps' factors powers of two. Gives the count of steps that have weights."""
+        zero = f.splat(0, self.lanes, "float32")
+        live = f.variable(zero)
         with f.loop(self.vectors) as vector:
-            f.store(scales, vector * lanes, f.splat(0, lanes, "float32"))
+            f.store(scales, vector * self.lanes, zero)
         with f.loops([self.terms, self.channels]) as (term, c):
             step = f.let(term * self.channels + c)
-            scale = self._shrink(f, partial(weights, step), self.columns, _sign(f, step))
-            f.store(scales, term * round_up(self.channels, lanes) + c, f.shuffle([scale], [0]))
-        with f.loop(self.columns) as column:
-            products = f.variable(f.splat(0, lanes, "float64"))
-            with f.loop(steps // RUN) as run:
-                a, b = (f.load(weights(run * RUN + n, column), 0, lanes) for n in (0, 1))
-                products.value += f.cast(a, "float64") * f.cast(b, "float64")
-            f.store(self._of_column(scales, column), lanes, products.value)
+            factor = f.let(_nearest_power(f, balance.of_step(step), _MOST_EXPONENT))
+            sign = f.splat(_sign(f, step), self.lanes)
+            balance.set_step(step, factor * sign)
+            scale = f.let(f.cast(ratio(f, sign, factor), "float32"))
+            f.store(scales, term * round_up(self.channels, self.lanes) + c, f.shuffle([scale], [0]))
+            live.value += f.select(f.abs(scale) > zero, f.like(1, zero), zero)
+        return live.value
 
-    def _shrink(
-        self, f: Function, weights: Callable[[Expr], Memory], count: int, sign: Expr = None
+    def _scale_column(
+        self,
+        f: Function,
+        weights: Weights,
+        column: Expr,
+        balance: Balance,
+        mean: Expr,
+        live: Expr,
+        scales: Memory,
+    ) -> tuple[Expr, Expr]:
+        """Gives its counts of negligible and of small weights. `mean` is its mean square."""
+        lanes, zero, one = self.lanes, f.like(0, live), f.like(1, live)
+        scale = f.let(_nearest_power(f, f.intrinsic("llvm.sqrt", mean), 2 * _MOST_EXPONENT))
+        inverse = f.let(ratio(f, f.like(1, scale), scale))
+        scaled_mean = f.let(f.cast(mean * inverse * inverse, "float32"))
+        levels = _NEGLIGIBLE, _SMALL / self.slack
+        below = [f.variable(live - f.like(self.steps, live)) for _ in levels]  # not the dead steps
+        with f.loop(self.steps) as step:
+            place = weights(step, column)
+            w = f.cast(f.load(place, 0, lanes), "float64") * balance.of_step(step) * inverse
+            f.store(place, 0, w := f.let(f.cast(w, "float32")))
+            for count, level in zip(below, levels, strict=True):
+                count.value += f.select(w * w < scaled_mean * f.like(level, w), one, zero)
+        products, crossing = f.variable(f.like(0, scale)), f.variable(zero)
+        with f.loop(self.steps // RUN) as run:
+            a, b = (f.let(f.load(weights(run * RUN + n, column), 0, lanes)) for n in (0, 1))
+            products.value += f.cast(a, "float64") * f.cast(b, "float64")
+            crossing.value = f.fma(a * b, a * b, crossing.value)
+        own, infinity = self._of_column(scales, column), f.like(math.inf, zero)
+        finite = f.let(crossing.value < infinity)
+        f.store(own, 0, scale)
+        f.store(own, lanes, f.select(finite, f.cast(products.value, "float32"), zero))
+        # A large w₀w₁ drowns the column's other weights.
+        drowned = crossing.value > live * f.like(self.slack / 2, live)
+        return f.select(finite, below[0].value, infinity), f.select(drowned, live, below[1].value)
+
+    # In each call
+
+    def balance(
+        self,
+        f: Function,
+        row: Callable[[Expr], Memory],
+        count: Expr,
+        pitch: int,
+        scales: Memory,
+        notes: Memory,
+    ) -> None:
+        """Scale a register tile's first `count` rows in place. Their vectors lie `pitch` apart."""
+        zero, one = f.const(0, "float32"), f.const(1, "float32")
+        paired = f.variable(one)
+        with f.loop(count, name="row") as r:
+            spread = self._scale_row(f, row(r), pitch, scales, notes + 1 + 2 * r)
+            paired.value = f.select(
+                spread > f.read(self._needed_spread(scales)), paired.value, zero
+            )
+        f.write(notes, 0, paired.value)
+        with f.when(paired.value < one), f.loop(count) as r:
+            f.write(notes, 2 + 2 * r, zero)
+
+    def _scale_row(
+        self, f: Function, row: Memory, pitch: int, scales: Memory, notes: Memory
     ) -> Expr:
-        """Divide these vectors by their scale, and give it. With a `sign`, all lanes share one."""
-        largest = f.variable(f.splat(0, self.lanes, "int32"))
-        with f.loop(count) as i:
-            largest.value = f.max(largest.value, _magnitude(f, f.load(weights(i), 0, self.lanes)))
-        if sign is None:
-            scale, inverse = _scales(f, largest.value)
-        else:
-            both = _scales(f, f.let(f.across(largest.value, f.max)))
-            scale, inverse = (f.let(each * f.splat(sign, self.lanes)) for each in both)
-        with f.loop(count) as i:
-            place = weights(i)
-            scaled = f.let(f.load(place, 0, self.lanes) * inverse)
-            if sign is None:  # the scale carries a NaN or Inf, so that it stays in its column
-                finite = _magnitude(f, scale) < f.like(255 * _ONE, largest.value)
-                scaled = f.select(finite, scaled, f.like(0, scaled))
-            f.store(place, 0, scaled)
-        return scale
+        """Gives its spread, less a penalty for large x₀x₁, whose sum would round too much."""
+        lanes, zero = self.lanes, f.splat(0, self.lanes, "float32")
 
-    def balance(self, f: Function, row: Memory, pitch: int, scales: Memory, notes: Memory) -> None:
-        """Scale a row of inputs in place. Its vectors lie `pitch` apart."""
-        lanes = self.lanes
-
-        def vectors() -> Iterator[tuple[Expr, Expr]]:
-            for vector in unrolled(f, self.vectors, 4):
+        def vectors() -> Iterator[tuple[Expr, Expr, Expr]]:
+            for vector in unrolled(f, self.vectors, 2):
                 at = f.let(vector * pitch)
-                yield at, f.load(row, at, lanes) * f.load(scales, vector * lanes, lanes)
+                yield at, f.load(row, at, lanes), f.load(scales, vector * lanes, lanes)
 
-        largest = f.variable(f.splat(0, lanes, "int32"))
-        for _, x in vectors():
-            largest.value = f.max(largest.value, _magnitude(f, x))
-        scale, inverse = _scales(f, f.let(f.across(largest.value, f.max)))
-        products = f.variable(f.splat(0, lanes, "float32"))
-        for at, x in vectors():
-            f.store(row, at, x := f.let(x * inverse))
-            partners = f.shuffle([x], [lane ^ 1 for lane in range(lanes)])
-            products.value = f.fma(x, partners, products.value)
-        f.store(notes, 0, f.shuffle([scale], [0]))
+        energies = [f.variable(zero), f.variable(zero)]  # in turns, to hide their latency
+        for _, x, step_scale in vectors():
+            x = f.let(x * step_scale)
+            energies[0].value = f.fma(x, x, energies[0].value)
+            energies.reverse()
+        total = f.across(energies[0].value + energies[1].value, add)
+        mean = f.let(total * f.like(1 / self.steps, zero))
+        scale, inverse = _root_and_inverse(f, mean)
+        products, spread, crossing = (f.variable(zero) for _ in range(3))
+        for at, x, step_scale in vectors():
+            f.store(row, at, x := f.let(x * (step_scale * inverse)))
+            product = f.let(x * f.shuffle([x], [lane ^ 1 for lane in range(lanes)]))
+            products.value += product
+            crossing.value = f.fma(product, product, crossing.value)
+            spread.value += f.smaller(f.like(1, x), x * x)
+        penalty = f.like(-0.15 / self.slack, zero)
+        found = f.let(f.lane_sum(f.fma(crossing.value, penalty, spread.value)))
+        # A row of zeros is exact with a scale of zero, so it need not hold up its tile.
+        scale, mean = (f.shuffle([value], [0]) for value in (scale, mean))
+        blank = f.let(f.abs(found) + mean <= f.like(0, mean))
+        f.store(notes, 0, f.select(blank, f.like(0, scale), scale))
         f.store(notes, 1, f.lane_sum(f.shuffle([products.value], range(0, lanes, RUN))))
+        in_range = mean < f.like(4.0**_MOST_EXPONENT, mean)
+        return f.select(blank, f.like(1e30, found), f.select(in_range, found, f.like(0, found)))
+
+    def branches(self, f: Function, notes: Memory) -> Iterator[bool]:
+        """Whether the register tile with these notes is paired."""
+        return f.branches(f.read(notes) > f.const(0, "float32"))
 
     def complete(
         self, f: Function, tile: RegisterTile, notes: Memory, scales: Memory, column: Expr
     ) -> None:
-        """Turn whole sums into the products. `notes` and `column` are the tile's first."""
+        """Turn whole sums into the products. `column` is the tile's first."""
         own, lanes = self._of_column(scales, f.let(column)), self.lanes
-        for (r, j), total in tile.sums.items():
-            x_scale, xx = (f.splat(f.read(notes, 2 * r + n), lanes) for n in (0, 1))
-            w_scale, ww = (f.load(own, (2 * j + n) * lanes, lanes) for n in (0, 1))
-            total.value = (total.value - ww - xx) * x_scale * w_scale
+        paired = f.splat(f.read(notes), lanes)
+        for j in tile.vectors:
+            w_scale = f.let(f.load(own, 2 * j * lanes, lanes))
+            ww = f.let(f.load(own, (2 * j + 1) * lanes, lanes) * paired)
+            for r in tile.rows:
+                x_scale, xx = (f.splat(f.read(notes, 2 * r + n), lanes) for n in (1, 2))
+                total = tile.sums[r, j]
+                total.value = (total.value - ww - xx) * (x_scale * w_scale)
 
 
-def _magnitude(f: Function, values: Expr) -> Expr:
-    """As integers, which order like the floats, with NaN on top."""
-    bits = f.bits_as(values, "int32")
-    return bits & f.like(0x7FFFFFFF, bits)
+def _nearest_power(f: Function, value: Expr, most_exponent: int) -> Expr:
+    """Of two, to a float64 that is not negative. Zero stays zero."""
+    least, most = (f.like(2.0**exponent, value) for exponent in (-most_exponent, most_exponent))
+    value = f.let(value)
+    bits = f.bits_as(f.smaller(f.larger(value * f.like(math.sqrt(2), value), least), most), "int64")
+    power = f.bits_as(bits & f.like(0x7FF << 52, bits), "float64")
+    return f.select(value > f.like(0, value), power, value)
 
 
-def _scales(f: Function, magnitude: Expr) -> tuple[Expr, Expr]:
-    """The power of two just below a magnitude, and its reciprocal. 0, Inf and NaN stay."""
-    number = partial(f.like, vector=magnitude)
-    power = f.let(f.min(f.max(magnitude & number(255 * _ONE), number(_ONE)), number(253 * _ONE)))
-    ordinary = f.tirx.And(magnitude > number(0), magnitude < number(255 * _ONE))
-    scale, inverse = f.select(ordinary, power, magnitude), number(254 * _ONE) - power
-    return f.let(f.bits_as(scale, "float32")), f.let(f.bits_as(inverse, "float32"))
+def _root_and_inverse(f: Function, energy: Expr) -> tuple[Expr, Expr]:
+    """The power of two that is nearest to a float32's root, and its reciprocal."""
+    least, most = (f.like(4.0**exponent, energy) for exponent in (-_MOST_EXPONENT, _MOST_EXPONENT))
+    bits = f.let(f.bits_as(f.smaller(f.larger(energy, least), most), "int32"))
+    # The exponent e is stored as e + 127 from bit 23 on, and the root's is (e + 1) // 2.
+    root = f.let(((bits >> f.like(24, bits)) + f.like(64, bits)) << f.like(23, bits))
+    inverse = f.like(254 << 23, bits) - root
+    return f.let(f.bits_as(root, "float32")), f.let(f.bits_as(inverse, "float32"))
 
 
 def _sign(f: Function, step: Expr) -> Expr:
@@ -164,4 +316,4 @@ def _sign(f: Function, step: Expr) -> Expr:
     The parity of the step's bits alternates along the sum, and also within each lane of a vector.
     """
     odd = f.mod(f.intrinsic("llvm.ctpop", f.index(step)), 2)
-    return f.cast(1 - 2 * f.select(f.mod(step, RUN) < 1, odd, 0), "float32")
+    return f.cast(1 - 2 * f.select(f.mod(step, RUN) < 1, odd, 0), "float64")

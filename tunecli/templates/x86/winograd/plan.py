@@ -9,17 +9,16 @@ from tunecli.ops.conv.layer import Layer, Window
 from tunecli.ops.fields import spatial_letters
 from tunecli.templates import bilinear
 from tunecli.templates.bilinear import Axis
+from tunecli.templates.guard import USUAL_ALLOWANCE
 from tunecli.templates.tir import Expr, ceil_div
 from tunecli.templates.x86.conv.algorithm import Algorithm
 from tunecli.templates.x86.emit.costs import FMAS_PER_CYCLE
 from tunecli.templates.x86.emit.pieces import Grid, Side
+from tunecli.templates.x86.winograd import pairing
 
 _MOST_TILE_POINTS = 1024  # a tile's passes then work within 64 KB
 _MOST_PACKED_BYTES = 192 << 20
 _MOST_BLOCK_BYTES = 48 << 20
-# Paired products round a little more on the test inputs, and more again where a few channels of
-# the input or the weights stand far above the rest.
-_PAIRED_MARGIN = 3
 
 PREFETCH = ("none", "weights", "images", "all")  # each adds to the one before; `all`, the workspace
 
@@ -116,10 +115,20 @@ class WinogradPlan(Algorithm):
         return self.block * self.rows * self.tile_size * 4
 
     @cached_property
+    def rounding(self) -> float:
+        """The relative error, with plain products."""
+        return bilinear.rounding_error(self.axes, self.steps / self.chunks + self.chunks)
+
+    @property
     def error(self) -> float:
-        additions = self.steps / self.chunks + self.chunks
-        margin = _PAIRED_MARGIN if self.paired else 1
-        return margin * bilinear.rounding_error(self.axes, additions)
+        """The least error that a workload must allow for this plan."""
+        return self.rounding * (pairing.MOST_ROUNDING if self.paired else 1)
+
+    @property
+    def slack(self) -> float:
+        """How many times the squared `rounding` the workload is sure to allow."""
+        allowed = self.error if self.config.get("strict") else max(self.error, USUAL_ALLOWANCE)
+        return (allowed / self.rounding) ** 2
 
     @property
     def room(self) -> int:

@@ -21,6 +21,7 @@ from tunecli.templates.x86.emit.multiply import Loader, RegisterTile, panel_widt
 from tunecli.templates.x86.winograd.plan import WinogradPlan
 
 Operands = Callable[[Expr], list[tuple[Loader, Loader]]]  # a step's loaders, for each tile
+Steps = Callable[[Expr, Sequence[RegisterTile], Operands], None]  # emits so many steps
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,14 @@ class Product:
                         with f.loop(self.row_tiles, name="row_tile") as row_tile:
                             at = row_tile * plan.rows * plan.tile_size
                             work = self.work + f.let(at + point * plan.span * plan.lanes)
-                            tiles = self._sum(
-                                bundle, work, self.u + here, group, chunk, vectors, ahead
-                            )
+                            zero = f.splat(0, plan.lanes, "float32")
+                            tiles = [
+                                RegisterTile(f, plan.rows, vectors, zero) for _ in bundle.places
+                            ]
+                            for steps in self._ways(row_tile):
+                                self._sum(
+                                    steps, tiles, bundle, work, self.u + here, group, chunk, ahead
+                                )
                             column = group * plan.columns + panel * plan.vectors
                             self._store(bundle, tiles, work, row_tile, column, chunk)
 
@@ -120,18 +126,18 @@ class Product:
 
     def _sum(
         self,
+        steps: Steps,
+        tiles: Sequence[RegisterTile],
         bundle: _Bundle,
         work: Memory,
         panel: Memory,
         group: Expr,
         chunk: Expr,
-        vectors: int,
         ahead: Variable,
-    ) -> list[RegisterTile]:
-        f, plan, lanes, width = self.f, self.plan, self.plan.lanes, self._width(vectors)
+    ) -> None:
+        f, plan, lanes, vectors = self.f, self.plan, self.plan.lanes, len(tiles[0].vectors)
         channels, fetches = plan.layer.in_channels, plan.fetches("weights")
-        per_group, zero = plan.terms * plan.in_vectors, f.splat(0, lanes, "float32")
-        tiles = [RegisterTile(f, plan.rows, vectors, zero) for _ in bundle.places]
+        per_group, width = plan.terms * plan.in_vectors, self._width(vectors)
         passes = ceil_div(plan.span, 2)
         pace = f.let(f.div(width + self.row_tiles * passes - 1, self.row_tiles * passes))
         low = f.let(chunk * plan.depth)
@@ -160,8 +166,11 @@ class Product:
                     for left, own in zip(lefts, zip(*weights, strict=True), strict=True)
                 ]
 
-            self._steps(count, tiles, operands)
-        return tiles
+            steps(count, tiles, operands)
+
+    def _ways(self, row_tile: Expr) -> Iterator[Steps]:
+        """The ways to take the steps, each in the branch that a row tile takes to it."""
+        yield self._steps
 
     def _steps(self, count: Expr, tiles: Sequence[RegisterTile], operands: Operands) -> None:
         """The steps within one vector of V."""

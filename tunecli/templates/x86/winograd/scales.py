@@ -10,7 +10,7 @@ from tunecli.templates.x86.emit.frame import Function
 
 @dataclass(frozen=True)
 class Balance:
-    """Factors for the steps of a sum and for its columns, which even out the weights' energies.
+    """Factors for the steps of a sum and for its columns, which even out the weights' sizes.
 
     Each is set in turn so that the mean is 1. Weights that are a step's size times a column's
     come out even, as with inputs in mixed units and a folded batch norm. All is in float64, and
@@ -18,7 +18,7 @@ class Balance:
     """
 
     f: Function
-    energy: Callable[[Expr, Expr], Expr]  # of a step and a vector of columns
+    sizes: Callable[[Expr, Expr], Expr]  # or energies, of a step and a vector of columns
     steps: int
     columns: int  # of vectors
     lanes: int
@@ -34,17 +34,21 @@ class Balance:
     def of_step(self, step: Expr) -> Expr:
         return self.f.splat(self.f.read(self.factors, self.columns * self.lanes + step), self.lanes)
 
+    def set_step(self, step: Expr, factor: Expr) -> None:
+        """From the first lane of `factor`."""
+        self.f.write(self.factors, self.columns * self.lanes + step, self.f.shuffle([factor], [0]))
+
     def find(self, rounds: int) -> None:
-        f, of_steps = self.f, self.factors + self.columns * self.lanes
+        f = self.f
         zero, one = (f.splat(n, self.lanes, "float64") for n in (0, 1))
         with f.loop(self.steps) as step:
-            f.write(of_steps, step, f.const(1, "float64"))
+            self.set_step(step, one)
         with f.loop(rounds):
             used = f.variable(zero)
             with f.loop(self.columns) as column:
                 total = f.variable(zero)
                 with f.loop(self.steps) as step:
-                    total.value = f.fma(self.energy(step, column), self.of_step(step), total.value)
+                    total.value = f.fma(self.sizes(step, column), self.of_step(step), total.value)
                 factor = ratio(f, f.like(self.steps, zero), total.value)
                 f.store(self.factors, column * self.lanes, factor)
                 used.value += f.select(total.value > zero, one, zero)
@@ -52,10 +56,9 @@ class Balance:
             with f.loop(self.steps) as step:
                 total = f.variable(zero)
                 with f.loop(self.columns) as column:
-                    energy = self.energy(step, column)
-                    total.value = f.fma(energy, self.of_column(column), total.value)
-                factor = ratio(f, used.value, f.let(f.across(total.value, add)))
-                f.write(of_steps, step, f.shuffle([factor], [0]))
+                    sizes = self.sizes(step, column)
+                    total.value = f.fma(sizes, self.of_column(column), total.value)
+                self.set_step(step, ratio(f, used.value, f.let(f.across(total.value, add))))
 
 
 def ratio(f: Function, a: Expr, b: Expr) -> Expr:

@@ -9,6 +9,7 @@ from tunecli.core.tensors import is_integer
 from tunecli.ops.conv.layer import Layer, Window
 from tunecli.templates import bilinear
 from tunecli.templates.bilinear import MAX_POINTS
+from tunecli.templates.guard import USUAL_ALLOWANCE
 from tunecli.templates.tir import ceil_div
 from tunecli.templates.x86.conv.algorithm import image_bytes
 from tunecli.templates.x86.emit import costs
@@ -69,7 +70,7 @@ def _add_tiles(space: Space, layer: Layer) -> dict[str, list[int]]:
     return {c: next(iter(own.values())) for c, own in tiles.items()}
 
 
-def add_knobs(space: Space, layer: Layer, cpu: Cpu, paired: bool) -> None:
+def add_knobs(space: Space, layer: Layer, cpu: Cpu, tolerance: float, paired: bool) -> None:
     tiles = _add_tiles(space, layer)
     fans = math.prod(w.stride for w in layer.windows if w.transposed)
     columns = fans * ceil_div(layer.out_channels, lanes_of(cpu, "float32"))
@@ -86,6 +87,8 @@ def add_knobs(space: Space, layer: Layer, cpu: Cpu, paired: bool) -> None:
     space.couple("vectors", "depth")  # their product is what must stay in L1
     space.knob("unroll", [1] if paired else [1, 2, 4], 2)
     space.knob("late", [False] if paired else [False, True])
+    if tolerance < USUAL_ALLOWANCE:
+        space.knob("strict", [True])
 
     def late_is_possible(c: Config) -> bool:
         transformed = c["nest"] or min(c["tile_w"], c["piece_w"]) > 1
@@ -140,7 +143,9 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     visits = products * row_tiles * plan.points * layer.groups
     multiply = visits * (plan.steps * step + 0.4 * overhead)
     if plan.paired:
-        multiply += tiles * plan.points * (15 + 2 * in_vectors + 1.5 * products * out_vectors)
+        multiply += (
+            tiles * plan.points * (pairing.row_cycles(in_vectors) + 1.5 * products * out_vectors)
+        )
     transforms = tiles * ins * in_vectors * transform_cycles(plan.axes, "b")
     transforms += tiles * outs * out_vectors * transform_cycles(plan.axes, "a")
 

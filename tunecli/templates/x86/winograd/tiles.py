@@ -23,6 +23,7 @@ from tunecli.templates.x86.emit.epilogue import Epilogue
 from tunecli.templates.x86.emit.frame import Frame, Function, Range
 from tunecli.templates.x86.winograd import space as winograd_space
 from tunecli.templates.x86.winograd.guarded import Guard
+from tunecli.templates.x86.winograd.pairing import USUAL_ROUNDING
 from tunecli.templates.x86.winograd.placement import Index, Placement
 from tunecli.templates.x86.winograd.plan import WinogradPlan
 from tunecli.templates.x86.winograd.product import Product
@@ -38,7 +39,7 @@ class Winograd(WinogradPlan):
 
     @classmethod
     def add_knobs(cls, space: Space, layer: Layer, cpu: Cpu, tolerance: float) -> None:
-        winograd_space.add_knobs(space, layer, cpu, cls.paired)
+        winograd_space.add_knobs(space, layer, cpu, tolerance, cls.paired)
 
     def model(self) -> dict[str, float]:
         return winograd_space.model(self)
@@ -55,8 +56,9 @@ class Winograd(WinogradPlan):
     @cached_property
     def guard(self) -> Guard | None:
         """None if every sum has just the inputs of its own window."""
-        padded = any(w.transposed and w.kernel % w.stride for w in self.layer.windows)
-        return Guard(self.layer, self.cpu, self.axes) if self.points > 1 or padded else None
+        padded = self.terms * self.fans > self.layer.taps  # with zeros, which a NaN would spoil
+        slack = self.slack / (USUAL_ROUNDING**2 if self.paired else 1)
+        return Guard(self.layer, self.cpu, self.axes, slack) if self.points > 1 or padded else None
 
     def _point(self, index: Index) -> Expr:
         return ravel(index, [axis.points for axis in self.axes])
