@@ -37,9 +37,7 @@ USUAL_ROUNDING, MOST_ROUNDING = 1.5, 3
 
 _NEGLIGIBLE = 1e-4  # a weight's square, over its column's mean
 _SMALL = 0.3  # the same, times the slack: a sum may not consist of such weights alone
-_MOST_SPREAD = (
-    0.5  # of the steps, which normal inputs have. Weights that need more are never paired
-)
+_MOST_SMALL = 0.5  # of the weights, or else no row is paired
 _SPARE_SPREAD = 0.01  # of the steps: so much of a row surely meets weights that count
 _MOST_EXPONENT = 60  # of a row's scale
 
@@ -153,13 +151,19 @@ class Pairing:
             small.value = f.fma(f.cast(counts[1], "float64"), mean, small.value)
             total.value += mean
         usual_small = ratio(f, *(f.let(f.across(each.value, add)) for each in (small, total)))
-        needed = f.larger(f.cast(usual_small, "float32"), f.across(negligible.value, f.larger))
-        needed = f.let(f.shuffle([needed + f.like(_SPARE_SPREAD * self.steps, zero)], [0]))
-        even = needed < f.shuffle([live * f.like(_MOST_SPREAD, live)], [0])
-        suitable = f.all(even, f.any_lane(learned.value))
-        f.write(
-            self._needed_spread(scales), 0, f.select(suitable, needed, f.like(math.inf, needed))
-        )
+        most_negligible = f.across(negligible.value, f.larger)
+        needed = self._spread_for(f, most_negligible, f.cast(usual_small, "float32"), live)
+        never = f.const(math.inf, "float32")
+        needed = f.select(f.any_lane(learned.value), f.shuffle([needed], [0]), never)
+        f.write(self._needed_spread(scales), 0, needed)
+
+    def _spread_for(self, f: Function, negligible: Expr, small: Expr, live: Expr) -> Expr:
+        """What a row needs, where a column has so many such weights among its `live` steps."""
+        chance = math.erf(math.sqrt(_SMALL / self.slack / 2))  # that a normal weight is small
+        beyond_chance = (small - live * f.like(chance, live)) * f.like(1 / (1 - chance), live)
+        needed = f.larger(beyond_chance, negligible) + f.like(_SPARE_SPREAD * self.steps, live)
+        even = small < live * f.like(_MOST_SMALL, live)
+        return f.select(even, needed, f.like(math.inf, live))
 
     def _scale_steps(self, f: Function, balance: Balance, scales: Memory) -> Expr:
         """Make the steps' factors powers of two. Gives the count of steps that have weights."""
@@ -206,7 +210,7 @@ class Pairing:
             products.value += f.cast(a, "float64") * f.cast(b, "float64")
             crossing.value = f.fma(a * b, a * b, crossing.value)
         own, infinity = self._of_column(scales, column), f.like(math.inf, zero)
-        finite = f.let(crossing.value < infinity)
+        finite = crossing.value < infinity
         f.store(own, 0, scale)
         f.store(own, lanes, f.select(finite, f.cast(products.value, "float32"), zero))
         # A large w₀w₁ drowns the column's other weights.
