@@ -26,7 +26,8 @@ from tunecli.templates.x86.conv.direct import Direct
 from tunecli.templates.x86.conv.direct_plan import needs_staging
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.multiply import dot_for
+from tunecli.templates.x86.emit.multiply import busiest, dot_for
+from tunecli.templates.x86.emit.vector import lanes_of
 from tunecli.templates.x86.winograd.paired import Paired
 from tunecli.templates.x86.winograd.tiles import Winograd
 
@@ -77,6 +78,18 @@ def _ringed(layers: Sequence[Layer]) -> list[Layer]:
         found[index] = replace(found[index], y=replace(found[index].y, **ring))
         found[index + 1] = replace(reader, x=replace(reader.x, **ring))
     return found
+
+
+def _surplus_cycles(layers: Sequence[Layer], cpu: Cpu) -> float:
+    """What the busiest thread does beyond an even share: whole rows, and those at its edges."""
+    rows, cycles = busiest(layers[-1].batch * layers[-1].windows[0].out, cpu.threads), 0.0
+    for layer in reversed(layers):
+        window = layer.windows[0]
+        share = min(1, rows / (layer.batch * window.out))
+        whole = costs.multiply_cycles(layer, lanes_of(cpu, layer.x.dtype))
+        cycles += whole * max(0, share - 1 / cpu.threads)
+        rows = (rows - 1) * window.stride + window.reach
+    return cycles
 
 
 class _Rows(Step):
@@ -154,7 +167,7 @@ class Fused(Template):
         )
         moved = inner / target.threads
         saved = costs.stream_cycles(target, moved, moved, inner + image_bytes(layers[0])) / 4
-        saved += (len(layers) - 1) * costs.LAUNCH_CYCLES
+        saved += (len(layers) - 1) * costs.LAUNCH_CYCLES - _surplus_cycles(layers, target)
         change = {"estimate_ms": arranged.transpose_ms(target) - saved / costs.CYCLES_PER_MS}
         space.model(lambda _: change)
         return space

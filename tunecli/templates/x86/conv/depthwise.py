@@ -58,9 +58,7 @@ class Depthwise(Algorithm):
         self.tiles_per_line = ceil_div(self.width.out, self.rows)
         self.tiles = layer.batch * math.prod(layer.out_size[:-1]) * self.tiles_per_line
         cycles = 3 * costs.multiply_cycles(layer, self.lanes)  # loads and stores set the pace
-        self.grid = Grid(
-            Side(self.tiles, self.tiles_per_line), Side(self.vectors, self.vectors), cycles
-        )
+        self.grid = Grid(Side(self.tiles), Side(self.vectors, self.vectors), cycles)
 
     @classmethod
     def declines(cls, layer: Layer, cpu: Cpu) -> str | None:

@@ -12,16 +12,21 @@ from tunecli.templates.tir import ceil_div
 
 USUAL_PIECES = 4  # in a home, where nothing is known of the work
 _MOST_PIECES = 16
-_LEAST_PIECE_CYCLES = 16_000  # claiming a piece and finding its bounds takes about 100
+_LEAST_PIECE_CYCLES = 2500  # a claim waits for the core's pending stores: some hundreds
 _REPEATED_WORK = 0.1  # roughly, for each further thread along the side that was not preferred
 _UNEVEN_CORES = 0.25  # of a piece: how long the others wait for the last of many cores
 
 
 def pieces_per_home(cycles: float, threads: int) -> int:
-    """For a loop that would take one core so many cycles."""
+    """For a loop that would take one core so many cycles.
+
+    The more cores wait for the last piece, the more it pays to have many small ones.
+    """
     if threads == 1:
         return 1
-    return max(1, min(int(cycles / threads / _LEAST_PIECE_CYCLES), _MOST_PIECES))
+    most = min(2 * threads, _MOST_PIECES)
+    least_cycles = _LEAST_PIECE_CYCLES * max(1, _MOST_PIECES / threads)
+    return max(1, min(int(cycles / threads / least_cycles), most))
 
 
 class Side(NamedTuple):

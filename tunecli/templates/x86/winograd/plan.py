@@ -89,6 +89,11 @@ class WinogradPlan(Algorithm):
             by_channels=self.parallel == "channels",
         )
 
+    @property
+    def parts_channels(self) -> bool:
+        """Whether neighbouring channels of one tile's outputs may go to different threads."""
+        return self.parallel != "stages" and self.grid.cuts(self.cpu.threads).channel_homes > 1
+
     def fetches(self, level: str) -> bool:
         return PREFETCH.index(self.config["prefetch"]) >= PREFETCH.index(level)
 

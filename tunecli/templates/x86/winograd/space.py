@@ -178,7 +178,7 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     cycles += 1.5 * launches * costs.LAUNCH_CYCLES + costs.packing_cycles(layer, weights)
     if plan.parallel == "stages":  # much of the workspace then comes from other cores' caches
         cycles += 8 * workspace / 64
-    elif plan.parallel == "channels":  # neighbouring lines of the output go to different cores
+    elif plan.parts_channels:  # neighbouring lines of the output go to different cores
         cycles += 8 * tiles * outs * out_vectors * math.prod(len(axis.a) for axis in plan.axes)
     return {
         "estimate_ms": cycles / costs.CYCLES_PER_MS,

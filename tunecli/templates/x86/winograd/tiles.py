@@ -6,7 +6,8 @@
       for each tile and vector of output channels:    y = A M
 
 `parallel` shares out the tiles, each thread with cache-sized blocks of its own; or the output
-channels, each thread transforming the whole input; or each of the three stages in turn.
+channels, each thread transforming the whole input; or each of the three stages in turn. Where
+there are too few tiles or channels for the threads, both are shared out.
 """
 
 from collections.abc import Iterator
@@ -162,7 +163,7 @@ class Winograd(WinogradPlan):
         axis = self.axes[len(self.layer.windows) - 1]
         grid = getattr(axis, role)
         tile = (grid.residue if axis.residues > 1 else grid.tile) * view.spatial[-1]
-        if role == "outputs" and self.parallel == "channels":
+        if role == "outputs" and self.parts_channels:
             return tile  # the next channels may be another thread's
         return f.let(
             f.select(vector + 2 < vectors, 0, tile - vectors * self.lanes) + 2 * self.lanes
