@@ -50,6 +50,10 @@ workloads:
   - {name: softmax, op: softmax, input: [8, 1000]}
 
   # Elementwise, data movement and vision
+  - {name: elementwise, op: elementwise, inputs: [[1, 14, 14, 96], [1, 1, 1, 96]], expression: x0 * hardsigmoid(x1)}
+  - {name: concat, op: concat, inputs: [[1, 28, 28, 32], [1, 28, 28, 24]], axis: -1}
+  - {name: slice, op: slice, input: [1, 48, 200], start: [0, 24, -1], step: [1, 1, -2]}
+  - {name: transpose, op: transpose, input: [1, 3, 64, 64], order: [0, 2, 3, 1]}
   - {name: pad, op: pad, input: [1, 3, 64, 64], padding: [0, 0, 3, 3], mode: reflect}
   - {name: dilate, op: dilate, input: [1, 14, 14, 32], stride: [1, 2, 2, 1]}
   - {name: strided_set, op: strided_set, input: [8, 32, 64], begin: [0, 4, -1], end: [8, 28, 0], step: [1, 2, -2]}

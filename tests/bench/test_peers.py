@@ -4,6 +4,7 @@ from dataclasses import replace
 import peer_checks
 import psutil
 import pytest
+from ops.test_tensor_operators import EVERY_FUNCTION
 from random_ops import cpu, job_for, make_op, random_op
 
 from tunecli.bench import contenders
@@ -21,7 +22,7 @@ CONV = {"op": "conv2d", "layout": "NHWC", "input": [1, 9, 8, 16], "out_channels"
 # The files in ops/ whose operators some peer has. Any other must be reported as unsupported.
 OFFERED = (
     "chain forward gradient crop deformable elementwise grid_sample matmul movement pooling "
-    "norms reduction resize roi"
+    "norms expression rearranging reduction resize roi"
 ).split()
 ONNX_ONLY = {"crop_and_resize", "roi_pool", "roi_align", "deformable_conv2d"}
 TORCH_ONLY = ("backward_weight", "_backward", "dilate", "strided_set", "sinc")
@@ -95,6 +96,11 @@ def test_peers_run_an_epilogue(ask, keys):
     op = make_op(**CONV | keys)
     assert {"eager", "packed"} <= set(ask("torch", op))
     assert ask("onnxruntime", op) == ask("openvino", op) == ["graph"]
+
+
+def test_peers_have_every_function_of_a_formula(ask):
+    op = make_op(op="elementwise", inputs=[[5, 40, 3], [40, 1]], expression=EVERY_FUNCTION)
+    assert all(isinstance(ask(name, op), list) for name in PEERS)
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float64"])

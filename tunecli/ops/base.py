@@ -39,7 +39,12 @@ class Op(BaseModel):
     """
 
     model_config = ConfigDict(
-        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True, defer_build=True
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        validate_default=True,
+        defer_build=True,
+        serialize_by_alias=True,
     )
     names: ClassVar[tuple[str, ...]] = ()  # the values of `op` that this class computes
 
@@ -48,6 +53,11 @@ class Op(BaseModel):
     @classmethod
     def __pydantic_init_subclass__(cls, **kwargs: Any) -> None:
         REGISTRY.update(dict.fromkeys(cls.__dict__.get("names", ()), cls))
+
+    @classmethod
+    def fields_by_key(cls) -> dict[str, Any]:
+        """pydantic's fields, by their names in a workload file."""
+        return {field.alias or name: field for name, field in cls.model_fields.items()}
 
     def _settle(self, **fields: Any) -> None:
         """Replace fields by their canonical spellings, during validation."""

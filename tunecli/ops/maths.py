@@ -11,6 +11,8 @@ from tunecli.core.tensors import is_integer
 
 Expr = Any
 
+_FEW_VALUES = 8
+
 
 def _data_type(value: Expr) -> Any:
     return (value.asobject() if hasattr(value, "asobject") else value).ty.dtype  # TE defers reads
@@ -41,9 +43,15 @@ class Maths:
         return value
 
     def scoped(self, compute: Callable[["Maths"], Expr]) -> Expr:
-        """`compute(m)`, for an `m` whose `let` takes effect even inside a TE definition."""
+        """`compute(m)`, for an `m` whose `let` takes effect even inside a TE definition.
+
+        Written out, a long formula could grow exponentially. A short one is left as a plain
+        expression, which TVM can vectorise, and whose repeated parts the compilers merge.
+        """
         inner = _BindingMaths()
         result = compute(inner)
+        if len(inner.bound) <= _FEW_VALUES:
+            return compute(self)
         for variable, value in reversed(inner.bound):
             result = self.tirx.Let(variable, value, result)
         return result

@@ -11,7 +11,12 @@ import psutil
 
 from tunecli.core.machine import Cpu, physical_cores
 from tunecli.ops.base import Arrays
-from tunecli.peers import Peer, onnx_norms, onnx_sampling  # noqa: F401  (they register)
+from tunecli.peers import (  # noqa: F401  (they register)
+    Peer,
+    onnx_norms,
+    onnx_sampling,
+    onnx_tensor,
+)
 from tunecli.peers.onnx_graph import element_type, streaming, ways
 
 VERSION = onnxruntime.__version__

@@ -9,7 +9,12 @@ import openvino
 
 from tunecli.core.machine import Cpu
 from tunecli.ops.base import Arrays
-from tunecli.peers import Peer, onnx_norms, onnx_sampling  # noqa: F401  (they register)
+from tunecli.peers import (  # noqa: F401  (they register)
+    Peer,
+    onnx_norms,
+    onnx_sampling,
+    onnx_tensor,
+)
 from tunecli.peers.base import Unsupported
 from tunecli.peers.onnx_graph import streaming, ways
 

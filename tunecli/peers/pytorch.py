@@ -10,7 +10,13 @@ import torch
 from tunecli.core.errors import InputError
 from tunecli.core.machine import Cpu, Target
 from tunecli.ops.base import Arrays, Op
-from tunecli.peers import TF32, Peer, torch_norms, torch_sampling  # noqa: F401  (they register)
+from tunecli.peers import (  # noqa: F401  (they register)
+    TF32,
+    Peer,
+    torch_norms,
+    torch_sampling,
+    torch_tensor,
+)
 from tunecli.peers.base import NARROW, Run, Unsupported, Way
 from tunecli.peers.torch_cudnn import FORMS
 from tunecli.peers.torch_graph import Call, Tensors, eager, packed

@@ -59,7 +59,9 @@ def _default(field: FieldInfo) -> str:
 
 def keys(model: type[BaseModel]) -> list[Key]:
     """The required keys first, and the element types last."""
-    found = [Key(name, _default(f), meaning(f)) for name, f in model.model_fields.items()]
+    found = [
+        Key(f.alias or name, _default(f), meaning(f)) for name, f in model.model_fields.items()
+    ]
     found.sort(key=lambda key: (key.default != "required", key.name.endswith("dtype")))
     return [key for key in found if key.name != "op"]
 
@@ -107,7 +109,8 @@ def json_schema() -> str:
     def properties(model: type[BaseModel]) -> dict[str, Any]:
         """References, so that a key which many operators share is written once."""
         found = {}
-        for name, field in model.model_fields.items():
+        for attribute, field in model.model_fields.items():
+            name = field.alias or attribute
             schema = _lenient(_value_schema(field)) | {"description": field.description or name}
             labels = (f"{name}{number or ''}" for number in range(len(shared) + 1))
             label = next(label for label in labels if shared.setdefault(label, schema) == schema)

@@ -72,7 +72,7 @@ class Around(BaseModel):
 
 def keys_of(kind: type[Op]) -> dict[str, Any]:
     """Every key that a workload of this operator may have, with its pydantic field."""
-    return kind.model_fields | Around.model_fields
+    return kind.fields_by_key() | Around.model_fields
 
 
 def _operator(section: Section) -> tuple[str, type[Op]]:
@@ -106,7 +106,7 @@ def workload_from(mapping: dict[str, Any]) -> Workload:
     if section.get("name") is not None:
         section["name"] = section.typed.get("name", section["name"])
     refuse_booleans(section, Around.model_fields)
-    own = {key: value for key, value in section.items() if key in kind.model_fields}
+    own = {key: value for key, value in section.items() if key in kind.fields_by_key()}
     try:
         around = Around.model_validate(section)
         op = kind.model_validate(own | {"op": name})

@@ -11,9 +11,21 @@ from tunecli.core.errors import InputError
 from tunecli.ops.workload import Workload
 from tunecli.spec.workloads import MAX_NAME, workload_from
 
-_FIRST = ("name", "op", "layout", "input", "batch", "m", "n", "k", "out_channels", "kernel")
+_FIRST = (
+    "name",
+    "op",
+    "layout",
+    "input",
+    "inputs",
+    "batch",
+    "m",
+    "n",
+    "k",
+    "out_channels",
+    "kernel",
+)
 _LAST = ("dtype", "weight_dtype", "out_dtype", "count")
-_SHAPES = ("input", "size")  # clearer in full, even where all sizes are equal
+_SHAPES = ("input", "inputs", "size")  # clearer in full, even where all sizes are equal
 
 
 def one_line(text: str) -> str:

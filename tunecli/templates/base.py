@@ -39,6 +39,7 @@ class Template(ABC):
     targets: ClassVar[tuple[str, ...]] = ("x86",)
     fallback: ClassVar[bool] = False  # correct for anything, and seldom the fastest
     effective: ClassVar[bool] = False  # may do less arithmetic than `Op.flops`
+    in_place: ClassVar[bool] = False  # the output may be the memory of an input of its shape
 
     def __init_subclass__(cls) -> None:
         if "name" in cls.__dict__:

@@ -125,6 +125,16 @@ def reduces(sch: Any, block: Any) -> bool:
     return any(axis.iter_type == axis.CommReduce for axis in sch.get(block).iter_vars)
 
 
+def names_values(sch: Any, block: Any) -> bool:
+    """Whether it holds a `Let`, on which TVM's vectoriser may fail."""
+    import tvm_ffi
+    from tvm import tirx
+
+    found: list[Any] = []
+    tvm_ffi.structural_walk(sch.get(block).body, (tirx.Let, found.append))
+    return bool(found)
+
+
 def is_nested(sch: Any, block: Any) -> bool:
     """A sum whose length depends on the data stands in an inner block, which is left as it is."""
     return bool(sch.get_child_blocks(block))

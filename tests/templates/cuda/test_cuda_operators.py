@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 from operator_kernels import operator
 from ops.test_kernels import CASES, HOSTILE, in_layout
+from ops.test_tensor_operators import EVERY_FUNCTION
 
 from tunecli.ops.conv.gradient import BackwardWeight
 from tunecli.ops.conv.layer import LayeredOp
@@ -22,6 +23,12 @@ def test_example(device, workload):
     outcomes = device.call(cuda_checks.outcomes, workload.op.spelled_out(), [], samples)
     assert outcomes[0][2].status == "ok", outcomes[0]
     assert {outcome.status for *_, outcome in outcomes} <= {"ok", "rejected"}
+
+
+def test_every_function_of_a_formula(device):
+    keys = {"op": "elementwise", "inputs": [[5, 40, 3], [40, 1]], "expression": EVERY_FUNCTION}
+    ((*_, outcome),) = device.call(cuda_checks.outcomes, keys, [], 0)
+    assert outcome.status == "ok", outcome
 
 
 @pytest.mark.parametrize(("seed", "text"), list(enumerate(CASES)), ids=CASES)

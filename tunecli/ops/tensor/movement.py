@@ -19,6 +19,28 @@ _Mode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 Bounds = Annotated[tuple[Whole | None, ...], BeforeValidator(listed)]
 
 
+def settled_slices(shape: Sequence[int], given: dict[str, Any]) -> dict[str, Any]:
+    """The keys for a slice's starts, ends and steps, in this order, in their one spelling."""
+    rank, (start_key, end_key, step_key) = len(shape), given
+    for key, values in given.items():
+        if len(values) > rank:
+            raise KeyProblem(key, f"give at most one value for each of the {rank} axes")
+    if 0 in given[step_key]:
+        raise KeyProblem(step_key, "must not be 0")
+    slices = map(slice, *(values + (None,) * (rank - len(values)) for values in given.values()))
+    picked = [range(size)[part] for size, part in zip(shape, slices, strict=True)]
+    for axis, indices in enumerate(picked):
+        if not indices:
+            raise KeyProblem(end_key, f"the slice of axis {axis} is empty; widen it")
+    steps = tuple(indices.step if len(indices) > 1 else 1 for indices in picked)
+    ends = (r[-1] + (1 if step > 0 else -1) for r, step in zip(picked, steps, strict=True))
+    return {
+        start_key: tuple(indices[0] for indices in picked),
+        end_key: tuple(end if end >= 0 else None for end in ends),
+        step_key: steps,
+    }
+
+
 @dataclass(frozen=True)
 class Run:
     """Along one axis, the output `outs[i]` is the source's `first + i * direction`."""
@@ -184,24 +206,8 @@ class StridedSet(Movement):
 
     @model_validator(mode="after")
     def _settle_slices(self) -> Self:
-        rank = len(self.input)
-        for key in "begin", "end", "step":
-            if len(given := getattr(self, key)) > rank:
-                raise KeyProblem(key, f"give at most one value for each of the {rank} axes")
-            self._settle(**{key: given + (None,) * (rank - len(given))})
-        if 0 in self.step:
-            raise KeyProblem("step", "must not be 0")
-        picked = self._picked()
-        for axis, indices in enumerate(picked):
-            if not indices:
-                raise KeyProblem("end", f"the slice of axis {axis} is empty; widen it")
-        steps = tuple(indices.step if len(indices) > 1 else 1 for indices in picked)
-        ends = (r[-1] + (1 if step > 0 else -1) for r, step in zip(picked, steps, strict=True))
-        self._settle(
-            begin=tuple(indices[0] for indices in picked),
-            end=tuple(end if end >= 0 else None for end in ends),
-            step=steps,
-        )
+        given = {"begin": self.begin, "end": self.end, "step": self.step}
+        self._settle(**settled_slices(self.input, given))
         return self
 
     def _slices(self) -> tuple[slice, ...]:

@@ -8,6 +8,7 @@ from tunecli.ops.base import Op
 from tunecli.templates.generic import (
     Generic,
     is_nested,
+    names_values,
     outline,
     reduces,
     spatial_loops,
@@ -75,7 +76,7 @@ class X86Generic(Generic):
         fused = sch.fuse(*tiles)
         if config["parallel"]:
             sch.parallel(fused)
-        if not reduces(sch, block) and not is_nested(sch, block):
+        if not (reduces(sch, block) or is_nested(sch, block) or names_values(sch, block)):
             sch.vectorize(column)
         for summed in sums:
             if len(sch.get(summed).writes) == 1:

@@ -14,14 +14,13 @@ from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES, numpy_dtype
 from tunecli.ops.tensor.movement import Movement, Run
 from tunecli.templates.tir import Expr, Memory, ravel
+from tunecli.templates.x86.emit.copying import BITS
 from tunecli.templates.x86.emit.frame import Function
 from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.lines import MOST_PIXELS, NOTHING, Line
 from tunecli.templates.x86.streaming.streams import Stream, Streaming, planes, sweep
 
-# Elements move as plain bits. bfloat16 is how a view of 16-bit words is asked for.
-_BITS = {1: "uint8", 2: "bfloat16", 4: "int32", 8: "int64"}
 _LONG_RUN = 1024  # elements; so long a pixel makes a line of its own
 
 
@@ -63,7 +62,7 @@ class Move(Stream):
 
     def work(self, f: Function) -> None:
         op, m, line, unroll = self.op, VectorMaths(f), self._line(), self.config["unroll"]
-        bits, rank = _BITS[ITEM_BYTES[op.dtype]], len(self.outer)
+        bits, rank = BITS[ITEM_BYTES[op.dtype]], len(self.outer)
         length, source_length = (math.prod(s[rank:]) for s in (op.out_shape, op.source.shape))
         *outer, height = self.outer or (1,)
         with planes(f, outer, height) as (plane, first, last), f.loop(first, last) as row:

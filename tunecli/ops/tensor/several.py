@@ -1,0 +1,45 @@
+"""What operators on a list of tensors share: the key `inputs`, and the names x0, x1 and so on."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+
+from tunecli.core.tensors import Tensor
+from tunecli.ops.base import Op
+from tunecli.ops.conv.layer import sum_dtype
+from tunecli.ops.fields import Dtype, Sizes, listed
+from tunecli.ops.shaped import MAX_RANK
+
+
+def _shapes(value: Any) -> Any:
+    """A plain list of numbers could be one shape, or several of one axis each."""
+    shapes = listed(value)
+    if any(isinstance(shape, int | float) or str(shape).isdigit() for shape in shapes):
+        raise ValueError("give a list of shapes, such as [[1, 8, 8, 16], [1, 8, 8, 16]]")
+    return [[1] if shape in ([], ()) else shape for shape in shapes]
+
+
+Shapes = Annotated[
+    tuple[Annotated[Sizes, Field(max_length=MAX_RANK)], ...], BeforeValidator(_shapes)
+]
+
+
+class Several(Op):
+    shapes: Shapes = Field(alias="inputs")  # `inputs` is the name of a method too
+    dtype: Dtype = Field("float32", description="of every tensor")
+
+    @property
+    def wide(self) -> str:
+        """The type of its arithmetic."""
+        return sum_dtype(self.dtype)
+
+    @property
+    def out_shape(self) -> tuple[int, ...]:
+        raise NotImplementedError
+
+    def inputs(self) -> Sequence[Tensor]:
+        return [Tensor(f"x{index}", shape, self.dtype) for index, shape in enumerate(self.shapes)]
+
+    def outputs(self) -> Sequence[Tensor]:
+        return [Tensor("output", self.out_shape, self.dtype)]

@@ -1,0 +1,107 @@
+"""Slices, transpositions and concatenations. `emit/copying.py` has their loops and shuffles."""
+
+import itertools
+import math
+
+import numpy as np
+
+from tunecli.core.machine import Cpu
+from tunecli.core.space import Config, Space
+from tunecli.core.tensors import ITEM_BYTES
+from tunecli.ops.tensor.rearranging import Concat, Strided
+from tunecli.templates.tir import ceil_div
+from tunecli.templates.x86.emit.copying import (
+    BITS,
+    StridedCopy,
+    move_tile,
+    power_of_two,
+    tiles_from,
+)
+from tunecli.templates.x86.emit.frame import Function
+from tunecli.templates.x86.streaming.streams import Stream, Streaming
+
+_PIECE_BYTES = 16 << 10  # of a long row, for one thread at a time
+_NARROW = 16  # elements; a shorter row is shuffled together with its neighbours
+
+
+class Gather(Stream):
+    def __init__(self, op: Strided, cpu: Cpu, config: Config) -> None:
+        super().__init__(op, cpu, config)
+        pitches = [math.prod(op.input[axis + 1 :]) for axis in range(len(op.input))]
+        self.offset = sum(pitches[axis] * taken.start for axis, taken in op.walks())
+        strides = [pitches[axis] * taken.step for axis, taken in op.walks()]
+        self.copy = StridedCopy(cpu, op.dtype, op.out_shape, strides, config["block"] << 10)
+
+    @classmethod
+    def add_knobs(cls, space: Space, op: Strided, cpu: Cpu) -> None:
+        space.knob("block", [8, 1, 2, 4, 16, 64])  # in KiB
+
+    def items(self) -> int:
+        return math.prod(self.copy.blocks)
+
+    def work(self, f: Function) -> None:
+        self.copy.emit(f, "input", "output", self.offset)
+
+
+class Join(Stream):
+    """
+    for each row, which is the axis and all after it, or each piece of a long one:
+        for each input: copy its part
+    Narrow rows go several at a time, through shuffles.
+    """
+
+    def __init__(self, op: Concat, cpu: Cpu, config: Config) -> None:
+        super().__init__(op, cpu, config)
+        self.width = cpu.vector_bytes // ITEM_BYTES[op.dtype]
+        self.lengths = [math.prod(shape[op.axis :]) for shape in op.shapes]
+        *self.starts, self.total = itertools.accumulate(self.lengths, initial=0)
+        self.pieces = ceil_div(self.total * ITEM_BYTES[op.dtype], _PIECE_BYTES)
+        self.together = 1  # rows
+        if self.total < _NARROW and any(n % self.width for n in self.lengths):
+            self.together = power_of_two(min(op.rows, self.width, _NARROW))
+
+    @classmethod
+    def add_knobs(cls, space: Space, op: Concat, cpu: Cpu) -> None:
+        space.knob("vectors", [2, 1, 4])
+
+    def items(self) -> int:
+        return ceil_div(self.op.rows, self.together) * self.pieces
+
+    def work(self, f: Function) -> None:
+        bits = BITS[ITEM_BYTES[self.op.dtype]]
+        inputs = [f.memory(tensor.name, bits) for tensor in self.op.inputs()]
+        parts, out = (
+            [*zip(inputs, self.lengths, self.starts, strict=True)],
+            f.memory("output", bits),
+        )
+        if self.together > 1:
+            rows = np.arange(self.together)[:, None]
+            for row in tiles_from(f, *f.share(self.items()), self.op.rows, self.together):
+                moves = [
+                    (
+                        x + row * n,
+                        np.arange(rows.size * n),
+                        (rows * self.total + range(n)).ravel() + start,
+                    )
+                    for x, n, start in parts
+                ]
+                move_tile(f, out + row * self.total, moves, min(self.width, _NARROW))
+            return
+        with f.each([self.op.rows, self.pieces]) as (row, piece):
+            for x, length, start in parts:
+                tile = power_of_two(min(length, self.config["vectors"] * self.width))
+                count = ceil_div(length, tile)
+                bounds = (f.div((piece + n) * count, self.pieces) for n in (0, 1))
+                for at in tiles_from(f, *bounds, length, tile):
+                    value = f.load_raw(x, row * length + at, tile)
+                    f.store_raw(out, row * self.total + start + at, value)
+
+
+class GatherTemplate(Streaming):
+    name, step = "x86.rearrange", Gather
+    computes, purpose = Strided, "slice and transpose"
+
+
+class JoinTemplate(Streaming):
+    name, step = "x86.concat", Join
+    computes, purpose = Concat, "concat"
