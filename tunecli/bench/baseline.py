@@ -23,9 +23,12 @@ class Baseline:
     def check(self, target: Target) -> None:
         if not target.runnable:
             raise InputError(f"this machine cannot run {target.machine.arch} kernels to compare")
-        for name, entry in self._entries.items():
-            if (kind := entry["machine"]["target"]) != target.kind:
+        for name, entry in list(self._entries.items()):
+            if (kind := entry["machine"]["target"]) == target.kind:
+                continue
+            if not entry.get("renamed"):
                 raise InputError(f"the baseline's {name!r} is for {kind}: give --target {kind}")
+            del self._entries[name]  # an earlier export's, whose name went to this target
 
     def _name_for(self, name: str, key: str | None) -> str | None:
         """The kernel of the same computation: under this name, or else under any."""

@@ -155,3 +155,7 @@ def test_the_emulator_catches_planted_faults(emulator, keys, template, knobs, pa
     finally:
         fault.unlink()
     assert status in ("wrong", "crash")
+
+
+def test_the_generic_template_takes_a_transposed_layer(device):
+    assert_right(device.call(cuda_checks.outcomes, UP, ["generic"], 1))

@@ -11,6 +11,7 @@ import tvm_ffi
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from random_ops import checked, cpu, job_for, make_op, random_op, spaces_for
+from tvm import te
 
 from tunecli.core.files import shipped
 from tunecli.core.records import Candidate
@@ -220,3 +221,14 @@ def test_the_default_is_accurate_where_padding_is_much_of_the_image():
     keys = {"layout": "NDHWC", "input": [1, 9, 9, 9, 96], "out_channels": 96, "padding": 1}
     op = make_op(op="conv3d", kernel=3, **keys)
     assert_right(op, "x86.winograd", spaces_for(op)["x86.winograd"].default)
+
+
+def test_the_generic_kernel_visits_only_the_taps_that_reach_a_transposed_output():
+    keys = {"layout": "NCW", "input": [1, 3, 5], "out_channels": 2, "padding": 7}
+    op = make_op(op="conv1d_transpose", kernel=1001, stride=250, **keys)
+    config = spaces_for(op, cpu())["x86.generic"].default
+    assert_right(op, "x86.generic", config)
+    sums = op.define({t.name: te.placeholder(t.shape, t.dtype, t.name) for t in op.inputs()})[
+        0
+    ].op.input_tensors[0]
+    assert [int(axis.dom.extent) for axis in sums.op.reduce_axis] == [5, 3]

@@ -42,6 +42,23 @@ def input_of(window: Window, out: Any, tap: Any) -> tuple[Any, list[Any]]:
     return at, [at >= 0, at < window.size, (out - shift) % window.stride == 0]
 
 
+def _taps_of(window: Window, out: Any, name: str) -> tuple[Any, Any, list[Any]]:
+    """An axis to sum over, the tap that it stands for, and the conditions for there to be one.
+
+    Transposed, only one tap in `stride` reaches a given output, so the others are not visited.
+    """
+    from tvm import te, tirx
+
+    if not window.transposed or window.stride == 1 or window.dilation > 1:
+        axis = te.reduce_axis((0, window.kernel), name)
+        return axis, axis, []
+    axis = te.reduce_axis((0, -(-window.kernel // window.stride)), name)
+    tap = (out + window.before) % window.stride + axis * window.stride
+    if window.kernel % window.stride == 0:
+        return axis, tap, []
+    return axis, tirx.min(tap, window.kernel - 1), [tap < window.kernel]
+
+
 def guarded(conditions: Sequence[Any], value: Any, dtype: str) -> Any:
     from tvm import tirx
 
@@ -63,11 +80,12 @@ def define_layer(layer: Layer, tensors: dict[str, Any], output: Tensor) -> Any:
 
     def total(*at: Any) -> Any:
         n, g, k, *outs = coordinates(layer.y, output.shape, at, y_counts)
-        taps = [te.reduce_axis((0, extent), f"tap{d}") for d, extent in enumerate(kernel)]
+        names = (f"tap{d}" for d in range(len(kernel)))
+        axes, taps, exist = zip(*map(_taps_of, layer.windows, outs, names), strict=True)
         c = te.reduce_axis((0, layer.in_channels), "c")
         ins, inside = zip(*map(input_of, layer.windows, outs, taps), strict=True)
-        x = guarded([*chain(*inside)], element(layer.x, (n, g, c, *ins), x_counts), wide)
-        return te.sum(x * element(layer.w, (k, g, c, *taps), w_counts), axis=[*taps, c])
+        x = guarded([*chain(*exist, *inside)], element(layer.x, (n, g, c, *ins), x_counts), wide)
+        return te.sum(x * element(layer.w, (k, g, c, *taps), w_counts), axis=[*axes, c])
 
     sums = te.compute(output.shape, total, f"{output.name}_sums")
 
