@@ -29,6 +29,7 @@ NOISES = {
     "the same, but 4% of it shared": {
         "workloads": 5, "witnesses": True, "own": 0.03, "shared": 0.04
     },
+    "5%, five workloads, harmless new configs on 15% of nights": {"workloads": 5, "retuned": 0.15},
 }  # fmt: skip
 
 
@@ -80,7 +81,8 @@ def main() -> None:
     options = parser.parse_args()
     rng = np.random.default_rng(0)
     if options.folder:
-        record(options.folder, options.record)
+        if options.record:
+            record(options.folder, options.record)
         measure_real(options.folder, options.histories, rng)
         return
     for label, noise in NOISES.items():

@@ -40,10 +40,11 @@ def timed(ms, **fields):
     return replace(_STEADY, median_ms=ms, low_ms=ms, **fields)
 
 
-def noisy_nights(rng, count, workloads, own=0.05, shared=0.0, witnesses=False):
+def noisy_nights(rng, count, workloads, own=0.05, shared=0.0, witnesses=False, retuned=0.0):
     """`own` and `shared` are standard deviations of log time: a timing's alone, and a whole run's.
 
     The witnesses are a peer and both calibration kernels. That of memory wanders by a third.
+    On the share `retuned` of nights, a workload gets another config that is just as fast.
     """
     nights, memory = [], 0.0
     for _ in range(count):
@@ -54,7 +55,13 @@ def noisy_nights(rng, count, workloads, own=0.05, shared=0.0, witnesses=False):
             seen["memory_ms"] = 4.4 * np.exp(memory)
             night.append(timed(ours, **(seen if witnesses else {})))
         nights.append(night)
-    return nights
+    if not retuned:
+        return nights
+    tiles = np.cumsum(rng.random((count, workloads)) < retuned, axis=0)
+    return [
+        [replace(point, config={"tile": tile}) for point, tile in zip(night, row, strict=True)]
+        for night, row in zip(nights, tiles, strict=True)
+    ]
 
 
 def slowed(nights, workload, first, factor, new_kernel=False):

@@ -106,7 +106,7 @@ def _prices(rebuilt: np.ndarray) -> np.ndarray:
     ages = np.arange(len(rebuilt), 0, -1)
     prices = _LAST_RUN_PRICE + _AGE_PRICE * np.log((ages + 1) / 2)
     if rebuilt.any():
-        prices[rebuilt] -= min(-2 * np.log(rebuilt.mean()), _MOST_DISCOUNT)
+        prices[rebuilt] -= min(-np.log(rebuilt.mean()), _MOST_DISCOUNT)
     prices[0] = 0
     return prices
 
