@@ -1,15 +1,17 @@
-"""Whole networks through the PyTorch bridge, beside PyTorch, ONNX Runtime and OpenVINO.
+"""Whole networks, untuned, beside OpenVINO, ONNX Runtime and Inductor with freezing.
 
-    python benchmarks/models.py --time 60s
+    python benchmarks/models.py [NETWORK…] [--without inductor] [--json models.json]
 
-For each network: write its workloads, tune, export, then time all four in turns, each in its own
-process. The log is kept in --folder, so a second run goes on from the first; `--time 0` only times.
+Each contender runs in a process of its own, in turns, and only one is awake at a time. Every output
+is compared with eager PyTorch's. The ratios are over the fastest rival that computes in float32.
 """
 
 import argparse
+import json
 import statistics
 import subprocess
 import sys
+import time
 import timeit
 from pathlib import Path
 
@@ -23,124 +25,145 @@ from tunecli.peers import PEERS
 from tunecli.peers.base import aligned
 from tunecli.targets.backend import describe
 
-NAMES = ("r3d_18", "unet3d", "resnet18")
-TOLERANCE = 1e-4  # of a whole network, against PyTorch's plain layers
-ROUNDS = 7
-TURN_MS = 100
+OURS = "torch.compile", "export"
+RIVALS = "openvino", "onnxruntime", "inductor"
+OWN_PRECISION = "openvino default"  # bfloat16, where the CPU has it
+TOLERANCE = 1e-4
+TURN_MS, SECONDS_EACH, LEAST_ROUNDS, MOST_ROUNDS = 100, 2, 3, 9
 
-_calls = []  # in a worker: the ways in which it runs the network
+_call = None  # in a worker: runs the network, and gives its output
+
+
+def _logits(output):
+    return getattr(output, "logits", output)
 
 
 def prepare(name, folder):
-    """Write the workloads, the ONNX model, the input and the expected output."""
+    """Write the ONNX model, the input and the expected output."""
     import torch
     from models_networks import network
 
-    import tunecli.torch
-
     model, x = network(name)
-    tunecli.torch.workloads(model, x, folder / "workloads.yaml")
+    folder.mkdir(parents=True, exist_ok=True)
     with torch.no_grad():
-        np.savez(folder / "case.npz", x=x, y=model(x))
-    torch.onnx.export(
-        model, (x,), folder / "model.onnx", input_names=["x"], output_names=["y"], dynamo=False
-    )
+        names = {"input_names": ["x"], "output_names": ["y"]}
+        torch.onnx.export(model, (x,), folder / "model.onnx", dynamo=False, **names)
+        np.savez(folder / "case.npz", x=x, y=_logits(model(x)))
 
 
-def _bridged(name, folder):
+def _compiled(who, name):
     import torch
     from models_networks import network
 
-    import tunecli.torch
-
     model, x = network(name)
-    fast = tunecli.torch.accelerate(model, x, folder / "kernels")
-    assert not fast.untuned, fast.untuned
-    return [torch.inference_mode()(lambda: fast(x))]
+    if who == "inductor":
+        fast = torch.compile(model, options={"freezing": True})
+    else:
+        fast = torch.compile(model, backend="tunecli")
+    torch.set_grad_enabled(False)
+    return lambda: _logits(fast(x))
 
 
-def _pytorch(name):
-    """Channels last with batch norm folded; and frozen, which packs the weights for oneDNN."""
-    import torch
-    from models_networks import network
-    from torch.fx.experimental.optimization import fuse
+def _exported(folder, x):
+    import tunecli
 
-    model, x = network(name)
-    last = torch.channels_last if x.ndim == 4 else torch.channels_last_3d
-    folded, x_last = fuse(model).to(memory_format=last), x.contiguous(memory_format=last)
-    frozen = torch.jit.optimize_for_inference(torch.jit.trace(model, x))
-    return [lambda: folded(x_last), lambda: frozen(x)]
+    command = "export", folder / "model.onnx", "--out", folder / "fast"
+    subprocess.run([sys.executable, "-m", "tunecli", *command], check=True)
+    model = tunecli.load(folder / "fast")["model"]
+    return lambda: model.run(None, {"x": x})[0]
 
 
-def _onnx(peer, folder, case, target):
+def _peer(who, folder, case, target):
     x, y = (aligned(Tensor(key, case[key].shape, "float32")) for key in "xy")
     x[...] = case["x"]
-    model = (folder / "model.onnx").read_bytes()
-    run = peer.library().compile_model(model, {"x": x}, {"y": y}, target)
-    return [lambda: (run(), y)[1]]
+    library, model = PEERS[who.split()[0]].library(), (folder / "model.onnx").read_bytes()
+    if who == OWN_PRECISION:
+        compiled = library.openvino.Core().compile_model(folder / "model.onnx", "CPU")
+        return lambda: compiled(x, share_inputs=True, share_outputs=True)[0]
+    run = library.compile_model(model, {"x": x}, {"y": y}, target)
+    return lambda: (run(), y)[1]
 
 
 def enter(who, name, folder, target):
-    """Keep the fastest way, and give the largest error."""
-    case = np.load(folder / "case.npz")
-    if who == "tunecli":
-        _calls[:] = _bridged(name, folder)
+    """Gives the seconds until the first result, and the error."""
+    global _call
+    case = dict(np.load(folder / "case.npz"))
+    if who in ("torch.compile", "inductor"):
+        _call = _compiled(who, name)
     else:
-        _calls[:] = _pytorch(name) if who == "torch" else _onnx(PEERS[who], folder, case, target)
-    errors = [np.linalg.norm(np.asarray(call()) - case["y"]) for call in _calls]
-    _calls[:] = [min(_calls, key=lambda call: min(timeit.repeat(call, number=1, repeat=3)))]
-    return float(max(errors) / np.linalg.norm(case["y"]))
+        _call = (
+            _exported(folder, case["x"]) if who == "export" else _peer(who, folder, case, target)
+        )
+    started = time.perf_counter()
+    _call()
+    first_s = time.perf_counter() - started
+    error = np.linalg.norm(np.asarray(_call()) - case["y"]) / np.linalg.norm(case["y"])
+    return first_s, float(error)
 
 
 def turn():
-    """Milliseconds of each call but the first."""
+    """Milliseconds of some calls. A short first call only warms the caches."""
     samples = []
-    while len(samples) < 2 or sum(samples) < TURN_MS:
-        samples.append(timeit.timeit(_calls[0], number=1) * 1e3)
-    return samples[1:]
+    while sum(samples) < TURN_MS or (len(samples) < 2 and samples[0] < 5 * TURN_MS):
+        samples.append(timeit.timeit(_call, number=1) * 1e3)
+    return samples[1:] or samples
 
 
-def tunecli_command(*arguments):
-    subprocess.run([sys.executable, "-m", "tunecli", *arguments], check=True, stdout=sys.stderr)
+def _worker(who, target):
+    if not (peer := PEERS.get(who.split()[0])):
+        return Worker()
+    return Worker(peer.blocked, peer.environment(target), [(contenders.start_peer, peer, target)])
+
+
+def measure(name, folder, names, target):
+    """By contender: its median time, its error and its first call."""
+    with Arena() as arena:
+        if not (folder / "case.npz").exists():
+            arena.alone(arena.add(Worker()), prepare, name, folder)
+        workers = {who: arena.add(_worker(who, target)) for who in names}
+        entered = {w: arena.alone(workers[w], enter, w, name, folder, target) for w in names}
+        if wrong := [w for w in names if w != OWN_PRECISION and not entered[w][1] < TOLERANCE]:
+            sys.exit(f"{name}: the output of {', '.join(wrong)} is wrong: {entered}")
+        samples = {who: [] for who in names}
+        end = time.monotonic() + SECONDS_EACH * len(names)
+        for finished in range(MOST_ROUNDS):
+            if finished >= LEAST_ROUNDS and time.monotonic() > end:
+                break
+            for who, worker in workers.items():
+                samples[who] += arena.alone(worker, turn)
+    return {
+        who: {"ms": statistics.median(samples[who]), "first_s": first_s, "error": error}
+        for who, (first_s, error) in entered.items()
+    }
 
 
 def main():
+    from models_networks import NETWORKS
+
+    everyone = [*OURS, *RIVALS, OWN_PRECISION]
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("networks", nargs="*", default=NAMES, help=f"any of {', '.join(NAMES)}")
-    parser.add_argument("--time", default="60s", help="of tuning, for each network")
-    parser.add_argument("--cache", choices=["warm", "cold"], help="default: as the bridge says")
+    parser.add_argument("networks", nargs="*", default=list(NETWORKS), help="or any of timm's")
+    parser.add_argument("--without", action="append", default=[], choices=everyone)
     parser.add_argument("--folder", type=Path, default=Path("build/models"))
+    parser.add_argument("--json", type=Path)
     options = parser.parse_args()
-    flags = [
-        "--log",
-        options.folder / "tuning.jsonl",
-        *["--cache", options.cache] * bool(options.cache),
-    ]
-    print(f"| network | tunecli | {' | '.join(PEERS)} | ratio | error |")
-    print("| --- |" + " ---: |" * (len(PEERS) + 3), flush=True)
     with Arena() as arena:
         target = arena.alone(arena.add(Worker(["torch"])), describe, "x86", None)
-        runners = {"tunecli": arena.add(Worker())}
-        for who, peer in PEERS.items():
-            set_up = [(contenders.start_peer, peer, target)]
-            runners[who] = arena.add(Worker(peer.blocked, peer.environment(target), set_up))
-        for name in options.networks:
-            folder = options.folder / name
-            arena.alone(runners["torch"], prepare, name, folder)
-            spec = folder / "workloads.yaml"
-            if options.time != "0":
-                tunecli_command("tune", spec, "--time", options.time, *flags)
-            tunecli_command("export", spec, "--out", folder / "kernels", *flags)
-            errors = {w: arena.alone(r, enter, w, name, folder, target) for w, r in runners.items()}
-            if max(errors.values()) > TOLERANCE:
-                sys.exit(f"{name}: an output is wrong: {errors}")
-            samples = {who: [] for who in runners}
-            for _ in range(ROUNDS):
-                for who, runner in runners.items():
-                    samples[who] += arena.alone(runner, turn)
-            ours, *theirs = times = list(map(statistics.median, samples.values()))
-            cells = [name, *(f"{ms:.3g} ms" for ms in times), f"{min(theirs) / ours:.2f}×"]
-            print(f"| {' | '.join(cells)} | {errors['tunecli']:.0e} |", flush=True)
+    if "avx512bf16" not in target.features:
+        options.without.append(OWN_PRECISION)
+    names = [who for who in everyone if who not in options.without]
+    print(f"| network | {' | '.join(names)} |\n| --- |" + " ---: |" * len(names), flush=True)
+    results = {}
+    for name in options.networks:
+        results[name] = found = measure(name, options.folder / name, names, target)
+        best_ms = min(found[who]["ms"] for who in RIVALS if who in found)
+        cells = {who: f"{own['ms']:.4g} ms" for who, own in found.items()}
+        cells |= {w: f"{cells[w]}, {best_ms / found[w]['ms']:.2f}×" for w in OURS if w in found}
+        if OWN_PRECISION in found:
+            cells[OWN_PRECISION] += f", error {found[OWN_PRECISION]['error']:.0e}"
+        print(f"| {name} | {' | '.join(cells.values())} |", flush=True)
+        if options.json:
+            options.json.write_text(json.dumps({"cpu": target.machine.arch, "networks": results}))
 
 
 if __name__ == "__main__":
