@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,10 +16,11 @@ from tunecli.core.records import Candidate
 from tunecli.core.settings import Settings
 from tunecli.core.tensors import Signature
 from tunecli.graph.graph import Constant, Graph
+from tunecli.graph.placement import Ability, Placement
 from tunecli.measure.local import open_pool
 from tunecli.measure.pool import LocalPool
 from tunecli.models.cache import digest, open_cache
-from tunecli.models.linking import Order, compile_node, link_model
+from tunecli.models.linking import Entry, Order, Wish, choose, compile_node, link_model
 from tunecli.runtime.kernel import Kernel
 from tunecli.runtime.library import open_x86_module
 
@@ -59,28 +60,40 @@ class Compiler:
 
     def build(self, graph: Graph, chosen: Mapping[str, Candidate] | None = None) -> Built:
         """`chosen` has candidates by their workloads' keys. Other nodes get their defaults."""
-        orders = [Order(each, (chosen or {}).get(each.key)) for each in graph.workloads()]
-        key = "model_" + digest(graph.outline(), [order.key for order in orders])
+        wishes = [Wish(each, (chosen or {}).get(each.key)) for each in graph.workloads()]
+        key = "model_" + digest(graph.outline(), [wish.key for wish in wishes])
         if not (entry := self.cache.read(key)):
             with self.cache.locked(key):
-                entry = self.cache.read(key) or self._link(key, graph, orders)
+                entry = self.cache.read(key) or self._link(key, graph, wishes)
         return Built(key, self.cache.folder / entry["file"], entry)
 
-    def _link(self, key: str, graph: Graph, orders: Sequence[Order]) -> dict[str, Any]:
-        entries = {order.key: self.cache.read(order.key) for order in orders}
-        missing = {order.key: order for order in orders if not entries[order.key]}
+    def _link(self, key: str, graph: Graph, wishes: Sequence[Wish]) -> Entry:
+        cache, cpu = self.cache, self.pool.target
+        choices = self._entries(partial(choose, cache, cpu, self.settings), wishes)
+        abilities = [Ability(**choices[wish.key]["ability"]) for wish in wishes]
+        placement = Placement(graph, abilities)
+        orders = {
+            node: Order(
+                node.op, Candidate(**choices[wish.key]["candidate"]), placement.pitches(node)
+            )
+            for node, wish in zip(graph.nodes, wishes, strict=True)
+            if node not in placement.views
+        }
         # The slowest to compile go first, so that no worker is left with one at the end.
-        queue = sorted(missing.values(), key=lambda order: -_taps(order))
-        if queue:
-            work = partial(compile_node, self.cache, self.pool.target, self.settings)
-            done = _with_progress(self.pool.map(work, queue), len(queue))
-            entries |= zip((order.key for order in queue), list(done), strict=True)
-        nodes = [(order.key, entries[order.key]) for order in orders]
-        return self.pool.call(link_model, self.cache, key, self.pool.target, _bare(graph), nodes)
+        queue = sorted(orders.values(), key=lambda order: -sum(getattr(order.op, "kernel", ())))
+        objects = self._entries(partial(compile_node, cache, cpu), queue, _with_progress)
+        kernels = [o and (o, objects[o.key]) for o in map(orders.get, graph.nodes)]
+        return self.pool.call(link_model, cache, key, cpu, _bare(graph), abilities, kernels)
 
-
-def _taps(order: Order) -> int:
-    return sum(getattr(order.workload.op, "kernel", ()))
+    def _entries(
+        self, work: Callable[[Any], Entry], tasks: Sequence[Any], show: Any = None
+    ) -> dict[str, Entry]:
+        """By the tasks' keys: from the cache, or else from the workers."""
+        entries: dict[str, Any] = {task.key: self.cache.read(task.key) for task in tasks}
+        if missing := {task.key: task for task in tasks if not entries[task.key]}:
+            done = self.pool.map(work, missing.values())
+            entries |= zip(missing, list(show(done, len(missing)) if show else done), strict=True)
+        return entries
 
 
 def _with_progress(results: Any, count: int) -> Any:

@@ -1,4 +1,4 @@
-"""What workers do for a model: compile each node to an object file, then link them all."""
+"""What workers do for a model: choose each node's kernel, compile it, then link them all."""
 
 import tempfile
 from collections.abc import Sequence
@@ -11,62 +11,88 @@ from tunecli.core.records import Candidate
 from tunecli.core.settings import Settings
 from tunecli.core.tensors import Signature
 from tunecli.graph.graph import Graph
+from tunecli.graph.placement import Ability, Placement
 from tunecli.models.cache import Cache, digest
+from tunecli.ops.base import Op
 from tunecli.ops.workload import Workload
+from tunecli.templates import templates
 from tunecli.templates.x86.driver import Callee, driver
 from tunecli.tuning.plan import Plan
 
+Entry = dict[str, Any]  # of the cache
+
 
 @dataclass(frozen=True)
-class Order:
-    """One kernel to compile. Without a candidate, it is the workload's default."""
+class Wish:
+    """A workload, and the candidate that it should have if that still exists."""
 
     workload: Workload
     candidate: Candidate | None
 
     @property
     def key(self) -> str:
-        return "node_" + digest(self.workload.key, self.candidate and asdict(self.candidate))
+        return "wish_" + digest(self.workload.key, self.candidate and asdict(self.candidate))
 
 
-def compile_node(cache: Cache, cpu: Cpu, settings: Settings, order: Order) -> dict[str, Any]:
-    import tvm
+@dataclass(frozen=True)
+class Order:
+    """One kernel to compile. `pitches` are as `Template.build_pitched` takes them."""
 
-    from tunecli.targets.x86 import lower
+    op: Op
+    candidate: Candidate
+    pitches: dict[str, int]
 
-    plan, wanted = Plan(order.workload, cpu, settings), order.candidate
+    @property
+    def key(self) -> str:
+        return "node_" + digest(self.op.key, asdict(self.candidate), self.pitches)
+
+
+def choose(cache: Cache, cpu: Cpu, settings: Settings, wish: Wish) -> Entry:
+    """The `candidate`, and its kernel's `ability`."""
+    plan, wanted = Plan(wish.workload, cpu, settings), wish.candidate
     if wanted and wanted.template in plan.templates:
         candidate = replace(wanted, config=plan.spaces[wanted.template].nearest(wanted.config))
     else:
         candidate = plan.defaults[0]
     template = plan.templates[candidate.template]
-    program = template.build(order.workload.op, cpu, candidate.config)
+    ability = Ability(template.in_place, template.pitched(wish.workload.op))
+    return cache.write(wish.key, {"candidate": asdict(candidate), "ability": asdict(ability)})
+
+
+def compile_node(cache: Cache, cpu: Cpu, order: Order) -> Entry:
+    import tvm
+
+    from tunecli.targets.x86 import lower
+
+    template, config = templates(cpu.kind)[order.candidate.template], order.candidate.config
+    program = template.build_pitched(order.op, cpu, config, order.pitches)
     functions = {}
     for variable, function in program.module.functions.items():
         symbol = f"{order.key}_{variable.name_hint}"
         functions[symbol] = function.with_attr("global_symbol", symbol)
     module = lower(replace(program, module=tvm.IRModule(functions)), cpu)
-    entry = asdict(candidate) | {"signature": asdict(program.signature)}
     with tempfile.NamedTemporaryFile(suffix=".o") as file:
         module.write_to_file(file.name)
-        return cache.write(order.key, entry | {"in_place": template.in_place}, Path(file.name))
+        return cache.write(order.key, {"signature": asdict(program.signature)}, Path(file.name))
 
 
 def link_model(
-    cache: Cache, key: str, cpu: Cpu, graph: Graph, nodes: Sequence[tuple[str, dict[str, Any]]]
-) -> dict[str, Any]:
-    """`nodes` has each node's key and entry. The result is an entry of an export's manifest."""
+    cache: Cache,
+    key: str,
+    cpu: Cpu,
+    graph: Graph,
+    abilities: Sequence[Ability],
+    kernels: Sequence[tuple[Order, Entry] | None],
+) -> Entry:
+    """A node that is only a view has no kernel. The result is like an entry of a manifest."""
     from tunecli.targets.x86 import link_with_pool, lower
 
-    callees = [
-        Callee(symbol, Signature.from_json(entry["signature"]), entry["in_place"])
-        for symbol, entry in nodes
-    ]
-    program, clock = driver(cpu, graph, callees)
-    objects = dict.fromkeys(str(cache.folder / entry["file"]) for _, entry in nodes)
+    callees = [k and Callee(k[0].key, Signature.from_json(k[1]["signature"])) for k in kernels]
+    program, clock = driver(cpu, graph, Placement(graph, abilities), callees)
+    objects = dict.fromkeys(str(cache.folder / k[1]["file"]) for k in kernels if k)
     parts = [
-        {"op": node.op.op, "template": entry["template"], "config": entry["config"]}
-        for node, (_, entry) in zip(graph.nodes, nodes, strict=True)
+        {"op": node.op.op} | asdict(k[0].candidate if k else Candidate("view", {}))
+        for node, k in zip(graph.nodes, kernels, strict=True)
     ]
     needs = {"features": sorted(cpu.features), "machine": vars(cpu.machine)}
     entry = needs | {"signature": asdict(program.signature), "clock": clock, "nodes": parts}

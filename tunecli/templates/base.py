@@ -3,6 +3,7 @@
 import hashlib
 import inspect
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -57,6 +58,16 @@ class Template(ABC):
 
     @abstractmethod
     def build(self, op: Any, target: Any, config: Config) -> Program: ...
+
+    def pitched(self, op: Any) -> tuple[str, ...]:
+        """The tensors that may be some of the channels, which are last, of a wider tensor."""
+        return ()
+
+    def build_pitched(
+        self, op: Any, target: Any, config: Config, pitches: Mapping[str, int]
+    ) -> Program:
+        """`pitches` has the channels of the wider tensor, for those that lie in one."""
+        return self.build(op, target, config)
 
 
 def is_built_in(generator: Template | Op) -> bool:

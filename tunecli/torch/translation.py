@@ -94,12 +94,15 @@ class Translation:
         )
         self.turns: list[list[fx.Node] | Piece] = []
         for turn in turns:
-            if turn.ours and any(aten.name_of(n.target) in aten.HEAVY for n in turn.nodes):
+            try:
+                if not (
+                    turn.ours and any(aten.name_of(n.target) in aten.HEAVY for n in turn.nodes)
+                ):
+                    raise Unsupported("no convolution or linear layer runs beside it")
                 self.turns.append(self._piece(turn.nodes))
-                continue
-            self.turns.append(turn.nodes)
-            for node in turn.nodes:
-                self.left.setdefault(node, "no convolution or linear layer runs beside it")
+            except Unsupported as reason:
+                self.turns.append(turn.nodes)
+                self.left = dict.fromkeys(turn.nodes, str(reason)) | self.left
 
     def _classify(self, node: fx.Node) -> bool:
         """Note what the node is. True for a constant or a view."""

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -58,6 +58,13 @@ class View:
     channel: int = 0
     spatial: tuple[int, ...] = ()
     ring: int = 0  # if set, only so many rows of the first spatial axis are kept, in rotation
+
+    def pitched(self, pitch: int | None) -> "View":
+        """Of an image with its channels last, with `pitch` elements between its pixels if given."""
+        if not pitch:
+            return self
+        outer, *spatial = (n // self.spatial[-1] * pitch for n in (self.outer, *self.spatial))
+        return replace(self, outer=outer, spatial=tuple(spatial))
 
     def at(self, outer: Any, group: Any, channel: Any = 0, spatial: Sequence[Any] = ()) -> Any:
         if self.ring and spatial:

@@ -10,7 +10,7 @@ from typing import Any
 from tunecli.core.machine import Cpu
 from tunecli.core.tensors import ITEM_BYTES, Signature, Tensor
 from tunecli.graph.graph import Constant, Graph, constant_name
-from tunecli.graph.placement import Place, places
+from tunecli.graph.placement import Place, Placement
 from tunecli.templates.base import Program
 from tunecli.templates.step import Step
 from tunecli.templates.tir import Expr, Memory
@@ -25,7 +25,6 @@ class Callee:
 
     symbol: str
     signature: Signature
-    in_place: bool  # its output may be the memory of an input of the same shape
 
 
 class _DriverFrame(Frame):
@@ -40,6 +39,20 @@ class _DriverFrame(Frame):
     @property
     def thread_bytes(self) -> int:
         return max(callee.thread_bytes for callee in self.callees)
+
+
+@dataclass(frozen=True)
+class _Clock(Step):
+    slot: int
+    slots: int
+
+    def reserve(self, frame: Frame) -> None:
+        if not self.slot:
+            frame.reserve(_CLOCK, "int64", self.slots, "shared")
+        frame.use(_CLOCK)
+
+    def run(self, f: Function) -> None:
+        f.write(f.memory(_CLOCK), self.slot, f.cycle_counter())
 
 
 class _Call(Step):
@@ -58,11 +71,9 @@ class _Call(Step):
 
     def reserve(self, frame: Frame) -> None:
         output = self.output
-        if not self.index:
-            frame.reserve(_CLOCK, "int64", len(frame.callees) + 1, "shared")  # type: ignore[attr-defined]
         if output.name not in (*frame.regions, *(tensor.name for tensor in frame.outputs)):
             frame.reserve(output.name, output.dtype, output.size, "shared")
-        frame.use(_CLOCK, output.name, *(place.name for place in self.tensors.values() if place))
+        frame.use(output.name, *(place.name for place in self.tensors.values() if place))
         frame.reserve(self._own("packed"), "uint8", self.callee.signature.packed_bytes, "packed")
         for tensor in self._kept:
             frame.reserve(self._own(f"{tensor.name}_kept"), tensor.dtype, tensor.size, "packed")
@@ -83,19 +94,13 @@ class _Call(Step):
             if tensor not in self._packed
         ]
         y = f.memory(self.output.name) + self.output.offset
-        if not self.index:
-            self._stamp(f, 0)
         self._call(f, "main", inputs, [_array(f, y, self.callee.signature.outputs[0])])
-        self._stamp(f, self.index + 1)
 
     def _memory(self, f: Function, tensor: Tensor) -> Memory:
         place = self.tensors[tensor.name]
         if not place:
             return f.memory(self._own(f"{tensor.name}_kept"))
         return f.memory(place.name) + place.offset
-
-    def _stamp(self, f: Function, slot: int) -> None:
-        f.write(f.memory(_CLOCK), slot, f.cycle_counter())
 
     def _call(self, f: Any, function: str, inputs: list[Expr], outputs: list[Expr]) -> None:
         signature, arguments = self.callee.signature, inputs + outputs
@@ -125,22 +130,20 @@ def _described(f: Function, memory: Memory, shape: Sequence[Expr], dtype: str) -
     return f.tirx.tvm_stack_make_array(data, extents, none, rank, f.const(0, dtype), f.index(0))
 
 
-def driver(cpu: Cpu, graph: Graph, callees: Sequence[Callee]) -> tuple[Program, int]:
+def driver(
+    cpu: Cpu, graph: Graph, placement: Placement, callees: Sequence[Callee | None]
+) -> tuple[Program, int]:
     """Also gives where in its scratch, in int64s, a call leaves its `len(callees) + 1` clocks."""
     constants = [tensor for tensor, _ in graph.constants().values()]
     frame = _DriverFrame(cpu, [*graph.inputs, *constants], graph.outputs)
-    frame.callees = [callee.signature for callee in callees]
-    where = places(graph, [callee.in_place for callee in callees])
-    steps = [
-        _Call(
-            index,
-            callee,
-            {
-                role: None if isinstance(x, Constant) else where[x]
+    frame.callees = [callee.signature for callee in callees if callee]
+    steps: list[Step] = [_Clock(0, len(callees) + 1)]
+    for index, (node, callee) in enumerate(zip(graph.nodes, callees, strict=True)):
+        if callee:
+            places = {
+                role: None if isinstance(x, Constant) else placement.places[x]
                 for role, x in node.inputs.items()
-            },
-            where[node.output],
-        )
-        for index, (node, callee) in enumerate(zip(graph.nodes, callees, strict=True))
-    ]
+            }
+            steps.append(_Call(index, callee, places, placement.places[node.output]))
+        steps.append(_Clock(index + 1, len(callees) + 1))
     return frame.program(steps), frame.regions[_CLOCK].start // ITEM_BYTES["int64"]

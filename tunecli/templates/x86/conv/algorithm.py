@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, ClassVar
@@ -49,6 +49,7 @@ class Algorithm(Step, ABC):
     """An instance is the algorithm planned for one config. Planning and `model` need no TVM."""
 
     channels_last: ClassVar[bool] = True  # false: it takes the tensors as they are
+    takes_pitches: ClassVar[bool] = False  # pixels may lie further apart than their channels need
 
     def __init__(self, layer: Layer, cpu: Cpu, config: Config) -> None:
         self.layer, self.cpu, self.config = layer, cpu, config
@@ -204,5 +205,20 @@ class LayerTemplate(Template):
         return space
 
     def build(self, op: LayeredOp, target: Cpu, config: Config) -> Program:
+        return self.build_pitched(op, target, config, {})
+
+    def pitched(self, op: LayeredOp) -> tuple[str, ...]:
+        (layer,) = op.lowered()
+        last = getattr(op, "layout", "").endswith("C") and math.prod(layer.out_size) > 1
+        if not (self.algorithm.takes_pitches and last and math.prod(layer.in_size) > 1):
+            return ()
+        return ("input",) if layer.residual else ("input", "output")  # it lies as the output does
+
+    def build_pitched(
+        self, op: LayeredOp, target: Cpu, config: Config, pitches: Mapping[str, int]
+    ) -> Program:
         arranged = Arranged(op, self.algorithm.channels_last)
-        return arranged.program(target, [self.algorithm(self._layer(arranged), target, config)])
+        (layer,) = arranged.layers
+        x, y = (view.pitched(pitches.get(view.name)) for view in (layer.x, layer.y))
+        layer = self.algorithm.prepared(replace(layer, x=x, y=y))
+        return arranged.program(target, [self.algorithm(layer, target, config)])

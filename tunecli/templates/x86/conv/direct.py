@@ -30,6 +30,8 @@ from tunecli.templates.x86.emit.vector import Lanes
 
 
 class Direct(DirectPlan):
+    takes_pitches = True
+
     def reserve(self, frame: Frame) -> None:
         super().reserve(frame)
         size = self.layer.groups * self.panels * self._panel_size

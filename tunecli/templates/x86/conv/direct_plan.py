@@ -181,4 +181,5 @@ class DirectPlan(Algorithm):
     def _merges_taps(self) -> bool:
         """Whether the taps along the width and their channels are one run of the input."""
         plain = not self.width.transposed and self.width.dilation == 1
-        return plain and self.blocks == 1 and self.layer.groups == 1
+        dense = self.layer.x.spatial[-1] == self.layer.in_channels
+        return plain and self.blocks == 1 and dense and self.layer.groups == 1

@@ -1,11 +1,12 @@
 """Normalisation: one pass for the statistics, and one that applies them."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.ops.tensor.norms import BatchNorm, ChannelNorm, LayerNorm, Norm
+from tunecli.templates.base import Program
 from tunecli.templates.tir import Expr, Memory, ceil_div
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import Frame, Function
@@ -420,6 +421,16 @@ def _affine(f: Function, x: Expr, weight: Expr, bias: Expr) -> Expr:
 class NormTemplate(Streaming):
     name, step, in_place = "x86.norm", Images, True
     computes, purpose = Norm, "normalisations"
+
+    def pitched(self, op: Norm) -> tuple[str, ...]:
+        return ("input", "output") if isinstance(op, ChannelNorm) and op.channels_last else ()
+
+    def build_pitched(
+        self, op: Norm, target: Cpu, config: Config, pitches: Mapping[str, int]
+    ) -> Program:
+        step = Images(op, target, config)
+        step.in_pitch, step.out_pitch = (pitches.get(t, step.channels) for t in ("input", "output"))
+        return Frame(target, op.inputs(), op.outputs(), config["parallel"]).program([step])
 
 
 class LayerNormTemplate(Streaming):

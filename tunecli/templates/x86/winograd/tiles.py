@@ -33,6 +33,7 @@ from tunecli.templates.x86.winograd.transforms import passes, transform
 
 class Winograd(WinogradPlan):
     product = Product
+    takes_pitches = True
 
     @classmethod
     def declines(cls, layer: Layer, cpu: Cpu) -> str | None:
