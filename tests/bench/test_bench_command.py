@@ -93,7 +93,8 @@ def test_a_baseline_catches_a_slowdown_and_a_wrong_kernel(run, baseline):
 
 def test_a_baseline_of_the_same_build_passes_unless_a_workload_is_missing(run, baseline):
     flags = "--baseline base --processes 1 --threshold 300%"
-    assert run(f"bench w.yaml --only small.a {flags}").returncode == 0
+    assert run(f"bench w.yaml --only small.a {flags} --json part.json").returncode == 0
+    assert run.json("part.json")["only"] == ["small.a"]
     (run.folder / "one.yaml").write_text(SPEC.rpartition("  - ")[0])
     done = run(f"bench one.yaml {flags}")
     assert done.returncode == 1 and "1 missing" in done.stdout
