@@ -79,7 +79,7 @@ class Witnesses:
         line, own_noise = self._lines[index], self._noises[index]
         # An estimate from few runs is itself uncertain. Within that, be like the other workloads.
         doubt = own_noise / np.sqrt(2 * len(line.runs))
-        noise = np.clip(np.median(self._noises), own_noise - doubt, own_noise + doubt)
+        noise = float(np.clip(np.median(self._noises), own_noise - doubt, own_noise + doubt))
         noise = max(noise, _LEAST_NOISE * self._least)
         logs = line.own[line.runs] - self.weather[index]
         return find_shifts(logs, noise, line.rebuilt, self._least)
