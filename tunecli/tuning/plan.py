@@ -170,16 +170,16 @@ def make_plans(
     records = read_records(settings.log, {workload.key for workload in workloads})
     rebuilder = Rebuilder(code_of, witnesses)
     plans = [Plan(w, target, settings, records.get(w.key, ()), rebuilder) for w in workloads]
-    warn_of_unused_records(plans)
+    warn_of_unused_records(plans, rebuilt=call is not None)
     return plans
 
 
-def warn_of_unused_records(plans: Sequence[Plan]) -> None:
-    """One warning for each cause, however many workloads share it."""
+def warn_of_unused_records(plans: Sequence[Plan], rebuilt: bool = True) -> None:
+    """One warning for each cause. Leaders that were not `rebuilt` may have the same code."""
     names: dict[str, list[str]] = defaultdict(list)
     for plan in plans:
         notes = [f"logged records {why} are not used" for why in plan.history.foreign]
-        if plan.history.awaited:
+        if rebuilt and plan.history.awaited:
             notes.append(
                 "the logged times are of other code or knobs than today's; "
                 "the best config, or the nearest valid one, is checked and timed anew"
