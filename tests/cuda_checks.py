@@ -1,11 +1,11 @@
 """What the CUDA tests run in a worker process, on a GPU or on the emulator."""
 
 import itertools
-import os
 import random
-from unittest import mock
+from dataclasses import replace
 
 import numpy as np
+from hard_data import Subject, all_faults, inexact_filters
 from random_ops import checked, job_for, make_op
 
 from tunecli.core.records import HEADROOM, Candidate
@@ -15,12 +15,13 @@ from tunecli.targets.backend import describe
 from tunecli.templates import matches, templates
 
 
-def spaces(op, gpu, globs=()):
-    allowed = HEADROOM * op.default_tolerance()
+def spaces(op, gpu, globs=(), tolerance=None):
+    tolerance = tolerance or op.default_tolerance()
     return {
-        name: template.space(op, gpu, allowed)
+        name: template.space(op, gpu, HEADROOM * tolerance)
         for name, template in templates("cuda").items()
         if matches(name, globs) and not template.declines(op, gpu)
+        if template.least_tolerance <= tolerance
     }
 
 
@@ -34,33 +35,78 @@ def outcomes(keys, globs, samples, seed=0, with_default=True):
     ]
 
 
-def _configured(op, gpu, template, knobs):
-    space = spaces(op, gpu, [template])[template]
+def _configured(op, gpu, template, knobs, tolerance=None):
+    space = spaces(op, gpu, [template], tolerance)[template]
     rng = random.Random(0)
     others = itertools.chain([space.default], (space.sample(rng) for _ in range(1000)))
     return next(config | knobs for config in others if space.holds(config | knobs))
 
 
+def _job(keys):
+    """The keys may have a tolerance."""
+    op = make_op(**{key: value for key, value in keys.items() if key != "tolerance"})
+    job = job_for(op, describe("cuda", None))
+    return replace(job, tolerance=keys.get("tolerance", job.tolerance))
+
+
+def _candidate(job, template, knobs):
+    return Candidate(template, _configured(job.op, job.target, template, knobs, job.tolerance))
+
+
+def applies(keys, template):
+    job = _job(keys)
+    return bool(spaces(job.op, job.target, [template], job.tolerance))
+
+
+def forget_kernels():
+    trial._kernels.clear()
+
+
 def outcome(keys, template, knobs):
     """Of a config with these knobs, built anew."""
-    op, gpu = make_op(**keys), describe("cuda", None)
-    trial._kernels.clear()
-    return checked(op, template, _configured(op, gpu, template, knobs), gpu)
+    forget_kernels()
+    candidate = _candidate(job := _job(keys), template, knobs)
+    compiled = trial.build(job, candidate)
+    return trial.measure(job, candidate, 0, None) if compiled.status == "built" else compiled
+
+
+def built(keys, template, knobs):
+    """The job, and the kernel of a config with these knobs."""
+    candidate = _candidate(job := _job(keys), template, knobs)
+    return job, job.backend.kernel(trial.compiled(job, candidate), job.target)
+
+
+def hard_faults(keys, template, knobs):
+    """On hard data, hard weights and hand-made filters."""
+    candidate, rng = _candidate(job := _job(keys), template, knobs), np.random.default_rng(0)
+    kernel = Subject(job.op, template, candidate.config, job.target, job.tolerance)
+    return [*all_faults(kernel, rng), *inexact_filters(kernel, rng)]
+
+
+def of_ordinary_data(keys, template, knobs):
+    job, kernel = built(keys, template, knobs)
+    return kernel.bind(**job.op.test_inputs(np.random.default_rng(0), signed=False))()
+
+
+def bias_of_long_sums():
+    """The mean relative error of `cuda.mma`, which adds everything up on the tensor cores."""
+    keys = {"op": "matmul", "m": 16, "n": 16, "k": 2048, "dtype": "float16", "out_dtype": "float32"}
+    job, kernel = built(keys, "cuda.mma", {"split": 1})
+    rng = np.random.default_rng(0)
+    arrays = {t.name: rng.uniform(0.5, 1, t.shape).astype(np.float16) for t in job.op.inputs()}
+    return np.mean(kernel.bind(**arrays)() / job.op.reference(widened(arrays))[0] - 1)
 
 
 def spoilt(keys, template, knobs, value):
     """Two runs' outputs and the reference, where some inputs are `value`."""
-    op, gpu, rng = make_op(**keys), describe("cuda", None), np.random.default_rng(1)
-    job, candidate = job_for(op, gpu), Candidate(template, _configured(op, gpu, template, knobs))
-    arrays = op.test_inputs(rng, signed=True)
+    job, kernel = built(keys, template, knobs)
+    arrays = job.op.test_inputs(np.random.default_rng(1), signed=True)
     flat = arrays["input"].reshape(-1)
     flat[[0, flat.size // 2, flat.size - 3]] = value
     with np.errstate(invalid="ignore"):
-        (wanted,) = op.reference(widened(arrays))
+        (wanted,) = job.op.reference(widened(arrays))
     x = arrays.pop("input")
-    with mock.patch.dict(os.environ, EMULATOR_EXPECTS_NAN="1"):
-        compiled = job.backend.compile(trial.program(job, candidate), gpu)
-    call = job.backend.kernel(compiled, gpu).bind(**arrays)
+    call = kernel.bind(**arrays)
     return call(x), call(x), wanted
 
 

@@ -13,7 +13,7 @@ def install(folder):
     (folder / "versions").write_text("libcudart.so.13 { global: cuda*; };")
     sources = [SOURCE / "driver.cpp", SOURCE / "threads.cpp"]
     linker = "-Wl,-soname,libcuda.so.1,--version-script,versions"
-    command = ["g++", "-O1", "-w", "-shared", "-fPIC", linker, *sources, "-o", "libcuda.so.1"]
+    command = ["g++", "-O2", "-w", "-shared", "-fPIC", linker, *sources, "-o", "libcuda.so.1"]
     subprocess.run(command, cwd=folder, check=True)
     (folder / "libcudart.so.13").symlink_to("libcuda.so.1")
     paths = filter(None, [str(folder), os.environ.get("LD_LIBRARY_PATH")])

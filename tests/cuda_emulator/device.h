@@ -39,6 +39,12 @@ void share_matrices(uint* to, const void* row, bool transposed);
 void warp_product(float* d, const uint* a, const uint* b, float (*widen)(ushort));
 void start_product(float* d, const void* a, const void* b, int columns, bool transposed,
                    float (*widen)(ushort));
+void start_register_product(float* d, const uint* a, const void* b, int columns, bool adds,
+                            float (*widen)(ushort));  // TF32 has none
+void make_signal(void* signal, int count), await_signal(void* signal, int parity);
+void arrive_if(void* signal, int wanted), arrive_after_copies(void* signal);
+void copy_bulk(void* to, const void* from, int bytes, void* signal);
+uint64_t exchange_bits(uint64_t value, int mask);
 void commit_products();
 void finish_products(int pending);
 float from_float16(ushort), from_bfloat16(ushort);
@@ -61,6 +67,7 @@ template <class T> T min(T a, T b) { return b < a || a != a ? b : a; }
 template <class T> T max(T a, T b) { return a < b || a != a ? b : a; }
 
 template <int bytes> void copy(void* to, const void* from) { checked_copy(to, from, bytes); }
+template <int bytes> void load_packed(void* to, const void* from) { copy<bytes>(to, from); }
 template <int bytes> void load_if(void* to, const void* from, bool inside) {
   alignas(16) static const char zeros[16] = {};
   checked_copy(to, inside ? from : zeros, bytes);
@@ -78,6 +85,41 @@ inline int uniform(int value) { return value; }
 inline void publish_shared() {}
 inline void begin_products() {}
 inline void pin(float*) {}
+inline void keep_order() {}
+template <int> void shrink_registers() {}
+template <int> void grow_registers() {}
+inline void hand_over(uint* to, uint value) { *to = value; }
+inline uint __float_as_uint(float value) { return __builtin_bit_cast(uint, value); }
+inline float __uint_as_float(uint bits) { return __builtin_bit_cast(float, bits); }
+
+inline uint to_pair(float first, float second) { return to_float16(first) | to_float16(second) << 16; }
+template <int which> float from_pair(uint pair) { return from_float16(pair >> 16 * which); }
+inline uint to_coarse_pair(float first, float second) {
+  auto narrow = [](float value) -> uint {
+    ushort bits = to_bfloat16(value);
+    return (bits & 0x7FFF) == 0x7F80 ? bits - 1 : bits;
+  };
+  return narrow(first) | narrow(second) << 16;
+}
+inline uint to_tf32(float value) {
+  uint bits = __float_as_uint(value);
+  return value != value ? 0x7FFFE000 : (bits + 0xFFF + (bits >> 13 & 1)) >> 13 << 13;
+}
+#define FROM_REGISTERS(type, widen)                                                      \
+  template <int columns>                                                                 \
+  void wgmma_held_##type(float* d, const uint* a, const float* b, int b_on, int adds) {  \
+    start_register_product(d, a, (const ushort*)b + b_on, columns, adds, widen);         \
+  }
+FROM_REGISTERS(float16, from_float16)
+FROM_REGISTERS(bfloat16, from_bfloat16)
+FROM_REGISTERS(tf32, nullptr)
+
+template <class T> T exchange(T value, int mask) {
+  union { T value; uint64_t bits; } both = {value};
+  both.bits = exchange_bits(both.bits, mask);
+  return both.value;
+}
+inline int atomicAdd(int* counter, int more) { return (*counter += more) - more; }
 
 #define TENSOR_CORES(type)                                                               \
   inline void mma_##type(float* d, const uint* a, const uint* b) {                       \

@@ -107,6 +107,8 @@ RETURNS(0, cuModuleUnload) RETURNS(0, cuLaunchHostFunc)
 RETURNS(0, cudaGetLastError) RETURNS(0, cudaMemGetInfo)
 RETURNS(0, cuMemHostRegister_v2) RETURNS(0, cuMemHostUnregister)
 
+RETURNS(kInvalid, cuStreamCreate)  // so nothing is captured in a graph
+
 // TVM's library links to these, and nothing here calls them.
 #define UNUSED(name) RETURNS(kInvalid, name)
 UNUSED(cuTensorMapEncodeTiled) UNUSED(cudaDeviceGetAttribute) UNUSED(cudaEventCreate)

@@ -16,15 +16,14 @@ def compile_for_cpu(source, arch):
     if (fault := BUILT / "fault").exists():  # a pattern and its replacement, on two lines
         kernels, planted = re.subn(*fault.read_text().split("\n"), kernels)
         assert planted
-    if "EMULATOR_EXPECTS_NAN" not in os.environ:
-        # Memory that nothing wrote reads as NaN, which Winograd's direct path would then hide.
-        kernels = re.sub(r"if \(probe\w*\[0\] == .*\{", "if (true) {", kernels)
     dynamic = r"extern __shared__ __align__\(\d+\) (\w+) (\w+)\[\];"
     kernels = re.sub(dynamic, r"\1* \2 = (\1*)shared_memory;", kernels)
     names = dict.fromkeys(
         re.findall(r"__global__ void (?:__launch_bounds__\(.*?\) )?(\w+)", kernels)
     )
-    text = '#include "device.h"\n' + kernels + "".join(f"ENTRY({name})\n" for name in names)
+    tables = re.findall(r"^static __device__ .* table_.*\n", source, re.MULTILINE)
+    entries = [f"ENTRY({name})\n" for name in names]
+    text = "".join(['#include "device.h"\n', *tables, kernels, *entries])
     library = BUILT / f"{hashlib.sha256(text.encode()).hexdigest()[:16]}-{os.getpid()}.so"
     command = ["g++", "-w", "-pipe", "-shared", "-fPIC", "-nostdlib", f"-I{HERE}", "-o", library]
     command += ["-xc++", "-", "-xnone", BUILT / "libcuda.so.1"]

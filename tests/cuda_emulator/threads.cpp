@@ -1,11 +1,13 @@
 // Runs a grid: the fibers, their barriers, and the instructions that involve more than one.
 #include <sys/mman.h>
 
+#include <array>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <deque>
 #include <functional>
+#include <map>
 #include <vector>
 
 #include "device.h"
@@ -45,6 +47,18 @@ struct Thread {
   Deferred copies, products;
 };
 
+// An mbarrier. The copies that are tied to it happen only when a thread waits for it.
+struct Signal {
+  int count, missing, given;
+  std::vector<std::function<void()>> copies;
+  void settle() {
+    if (missing) return;
+    for (auto& copy : copies) copy();
+    copies.clear(), missing = count, ++given;
+  }
+};
+
+std::map<void*, Signal> signals;
 std::vector<Thread> threads;
 size_t current, shared_bytes;
 void *scheduler, (*kernel)(void**), **arguments;
@@ -86,11 +100,38 @@ void check(const void* pointer, int bytes) {
   if (at < kSharedBytes && at + bytes > shared_bytes) fail("outside the block's shared memory");
 }
 
+// An element of a tile in shared memory, as wgmma finds it.
+const ushort* swizzled(const void* tile, int row, int k, bool transposed) {
+  size_t address = (size_t)tile;
+  address += transposed ? row / 64 * 8192 + 128 * k + row % 64 * 2 : 128 * row + 2 * k;
+  return (const ushort*)(address ^ (address >> 7 & 7) << 4);
+}
+
+double with_bits(double value, uint64_t mask) {
+  return __builtin_bit_cast(double, __builtin_bit_cast(uint64_t, value) & mask);
+}
+
+// Tensor cores align the exact products and the sum so far to the largest of them, keep 25 bits
+// behind its leading one, and cut the total to float32. Nothing is rounded to the nearest.
+template <int count, class Product> float truncated_sum(float sum, Product product) {
+  double terms[count + 1], largest = 0, exact = 0;
+  for (int k = 0; k <= count; ++k) {
+    exact += terms[k] = k < count ? product(k) : sum;
+    largest = max(largest, __builtin_fabs(terms[k]));
+  }
+  if (!largest || !__builtin_isfinite(exact)) return exact;
+  double unit = with_bits(largest, 0x7FFul << 52) / (1 << 25), per_unit = 1 / unit;
+  int64_t units = 0;
+  for (double term : terms) units += int64_t(term * per_unit);
+  return with_bits(units * unit, ~0ul << 29);
+}
+
 void run_block() {
   static auto* stacks = (char*)mmap(nullptr, 1024 * kStackBytes, PROT_READ | PROT_WRITE,
                                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   static int sparse = madvise(stacks, 1024 * kStackBytes, MADV_NOHUGEPAGE);
   memset(shared_memory, 0xFF, shared_bytes);  // NaN in every type
+  signals.clear();
   for (size_t t = 0; t < threads.size(); ++t) {
     auto** top = (void**)(stacks + (t + 1) * kStackBytes - t % 64 * 64);
     top[-2] = (void*)start;
@@ -143,6 +184,32 @@ void start_copy(void* to, const void* from, int bytes, bool inside) {
 void commit_copies() { threads[current].copies.commit(); }
 void finish_copies(int pending) { threads[current].copies.finish(pending); }
 
+void make_signal(void* signal, int count) { check(signal, 8), signals[signal] = {count, count, 0}; }
+void await_signal(void* address, int parity) {
+  if (!signals.count(address)) fail("a signal was awaited before it was made");
+  for (auto& signal = signals[address]; signal.settle(), signal.given % 2 == parity;) yield();
+  progressed = true;
+}
+void arrive_if(void* address, int wanted) {
+  auto& signal = signals[address];
+  if (wanted && --signal.missing < 0) fail("too many arrivals at a signal");
+  if (signal.copies.empty()) signal.settle();
+  progressed = true;
+}
+void arrive_after_copies(void* signal) {
+  auto& started = threads[current].copies.groups.back();
+  auto& tied = signals[signal].copies;
+  tied.insert(tied.end(), started.begin(), started.end());
+  started.clear();
+  arrive_if(signal, true);
+}
+void copy_bulk(void* to, const void* from, int bytes, void* signal) {
+  check(to, 16), check(from, 16), check((char*)to + bytes - 16, 16);
+  memset(to, 0xFF, bytes);
+  signals[signal].copies.push_back([=] { memcpy(to, from, bytes); });
+  arrive_if(signal, true);
+}
+
 void share_matrices(uint* to, const void* row, bool transposed) {
   check(offer().row = row, 16);
   auto of = meet();
@@ -154,37 +221,73 @@ void share_matrices(uint* to, const void* row, bool transposed) {
     to[m] = at(m, lane / 4, lane % 4 * 2) | at(m, lane / 4, lane % 4 * 2 + 1) << 16;
 }
 
+uint64_t exchange_bits(uint64_t value, int mask) {
+  if (current / 32 * 32 + 32 > threads.size()) fail("a shuffle in part of a warp");
+  offer().row = (const void*)value;
+  return (uint64_t)meet()(current % 32 ^ mask).row;
+}
+
 void warp_product(float* d, const uint* a, const uint* b, float (*widen)(ushort)) {
   memcpy(offer().a, a, 16), memcpy(offer().b, b, 8);
   auto of = meet();
   int lane = current % 32;
   for (int i = 0; i < 4; ++i)
-    for (int k = 0; k < 16; ++k) {
+    d[i] = truncated_sum<16>(d[i], [&](int k) {
       uint x = of(lane / 4 * 4 + k % 8 / 2).a[i / 2 + k / 8 * 2];
       uint w = of((lane % 4 * 2 + i % 2) * 4 + k % 8 / 2).b[k / 8];
-      d[i] += widen(x >> k % 2 * 16) * widen(w >> k % 2 * 16);
-    }
+      return (double)widen(x >> k % 2 * 16) * widen(w >> k % 2 * 16);
+    });
 }
 
 void start_product(float* d, const void* a, const void* b, int columns, bool transposed,
                    float (*widen)(ushort)) {
   int warp = current / 32 % 4, lane = current % 32;
-  auto at = [=](const void* tile, int row, int k) {
-    size_t address = (size_t)tile;
-    address += transposed ? row / 64 * 8192 + 128 * k + row % 64 * 2 : 128 * row + 2 * k;
-    return widen(*(const ushort*)(address ^ (address >> 7 & 7) << 4));
-  };
   threads[current].products.add([=] {
     for (int i = 0; i < columns / 2; ++i)
+      d[i] = truncated_sum<16>(d[i], [&](int k) {
+        return (double)widen(*swizzled(a, 16 * warp + i % 4 / 2 * 8 + lane / 4, k, transposed)) *
+               widen(*swizzled(b, i / 4 * 8 + lane % 4 * 2 + i % 2, k, transposed));
+      });
+  });
+}
+
+void start_register_product(float* d, const uint* a, const void* b, int columns, bool adds,
+                            float (*widen)(ushort)) {
+  memcpy(offer().a, a, 16);
+  auto of = meet();
+  int lane = current % 32;
+  // A word holds two values of 16 bits, or one in TF32, whose last 13 bits are ignored.
+  auto value = [=](uint word, int k) -> double {
+    return widen ? widen(word >> k % 2 * 16) : k % 2 ? 0 : __uint_as_float(word >> 13 << 13);
+  };
+  std::array<double, 32> rows;
+  for (int i = 0; i < 32; ++i) {
+    int k = i % 16;
+    rows[i] = value(of(lane / 4 * 4 + k % 8 / 2).a[i / 16 + k / 8 * 2], k);
+  }
+  threads[current].products.add([=] {
+    for (int j = 0; j < columns / 4; ++j) {
+      double column[16];
       for (int k = 0; k < 16; ++k)
-        d[i] += at(a, 16 * warp + i % 4 / 2 * 8 + lane / 4, k) *
-                at(b, i / 4 * 8 + lane % 4 * 2 + i % 2, k);
+        column[k] = value(*(const uint*)swizzled(b, j / 2 * 8 + lane % 4 * 2 + j % 2, k & ~1, false), k);
+      for (int row = 0; row < 2; ++row) {
+        float& sum = d[j / 2 * 4 + 2 * row + j % 2];
+        sum = truncated_sum<16>(adds ? sum : 0, [&](int k) { return rows[16 * row + k] * column[k]; });
+      }
+    }
   });
 }
 void commit_products() { threads[current].products.commit(); }
 void finish_products(int pending) { threads[current].products.finish(pending); }
 
-float from_float16(ushort bits) { return __builtin_bit_cast(_Float16, bits); }
+float from_float16(ushort bits) {
+  static const auto values = [] {
+    std::array<float, 1 << 16> all;
+    for (uint i = 0; i < all.size(); ++i) all[i] = __builtin_bit_cast(_Float16, ushort(i));
+    return all;
+  }();
+  return values[bits];
+}
 ushort to_float16(float value) { return __builtin_bit_cast(ushort, (_Float16)value); }
 float from_bfloat16(ushort bits) { return __builtin_bit_cast(float, (uint)bits << 16); }
 ushort to_bfloat16(float value) {

@@ -93,11 +93,19 @@ def _backend_clock(target: Target, call: Callable[[], Any], cache: Any) -> Clock
     return partial(backend_for(target.kind).time_ms, call, cache=cache, target=target)
 
 
+def _own_clock(job: Job, call: Callable[[], Any]) -> Clock:
+    if isinstance(job.target, Cpu) or job.cache == "cold":
+        return _backend_clock(job.target, call, job.cache)
+    from tunecli.targets.cuda import graphs
+
+    return graphs.clock(graphs.capture, call, job.target)
+
+
 def _enter(name: str, job: Job, kernel: Any, shared: Path | None) -> Outcome:
     tests = _fixture(job, shared)
     try:
         calls = tests.calls(kernel)
-        _clocks[name] = _backend_clock(job.target, calls[0], job.cache)
+        _clocks[name] = _own_clock(job, calls[0])
         # A baseline may date from before kernels were held to uneven data.
         return tests.check(calls[: len(tests.cases)] if name == BASELINE else calls)
     except RuntimeError as error:
@@ -142,7 +150,11 @@ def _evictor(peer: Peer, cpu: Cpu) -> Callable[[], Any]:
 
 def _peer_clock(peer: Peer, job: Job, call: Callable[[], Any]) -> Clock:
     if not isinstance(job.target, Cpu):
-        return _backend_clock(job.target, call, job.cache)
+        if job.cache == "cold":
+            return _backend_clock(job.target, call, job.cache)
+        from tunecli.targets.cuda import graphs
+
+        return graphs.clock(peer.library().capture, call, job.target)
     timer = timeit.Timer(call, _evictor(peer, job.target) if job.cache == "cold" else "pass")
     return lambda calls: timer.timeit(calls) * 1e3 / calls
 

@@ -26,7 +26,7 @@ class Alternatives(Space):
         self.require("the knobs suit the chosen algorithm", self._suits)
         self.model(lambda config: self._chosen(config).derived(self._own(config)))
         estimates_ms = {n: s.estimate_ms(s.default) or math.inf for n, s in spaces.items()}
-        best = min(spaces, key=estimates_ms.__getitem__)
+        best = min(spaces, key=lambda name: (spaces[name].untimed, estimates_ms[name]))
         self.default = self._whole(best, spaces[best].default)
 
     @property

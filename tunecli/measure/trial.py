@@ -31,7 +31,6 @@ _NUMPY_OFFSET = 16
 _SLOWEST_BYTES_PER_S = 2e7
 _HOPELESS_CALLS = 100  # of the leader, where a trial of a slow kernel makes about ten of its own
 _ROUNDING_LIMIT = 1e-3  # an error beyond this and ten tolerances is no longer rounding
-_UNGUARDED_TARGETS = ("cuda",)  # whose kernels are spared the test on uneven data
 
 
 @dataclass(frozen=True)
@@ -97,8 +96,6 @@ class Fixture:
 
     @cached_property
     def uneven(self) -> UnevenCase | None:
-        if self.job.target.kind in _UNGUARDED_TARGETS:
-            return None
         return uneven_case(self.job.op, self.cases[0].inputs, self.job.tolerance)
 
     @cached_property

@@ -1,7 +1,7 @@
 """PyTorch: on oneDNN for the CPU, and on cuDNN for the GPU."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -37,6 +37,23 @@ def set_up(peer: Peer, target: Target) -> None:
 
 def sweep(size: int, target: Cpu) -> Callable[[], Any]:
     return partial(torch.zeros(size // 4).add_, 1)
+
+
+def capture(calls: Callable[[], Any]) -> Callable[[], Any]:
+    """As a CUDA graph, with memory from torch's allocator. Gives what replays it."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_capturing_stream()):
+        calls()  # a library may set up for each stream, which it cannot do while capturing
+        torch.cuda.synchronize()
+        graph.capture_begin()
+        try:
+            calls()
+        finally:
+            graph.capture_end()
+    return graph.replay
+
+
+_capturing_stream = cache(torch.cuda.Stream)
 
 
 def _tensor(array: np.ndarray, target: Target) -> Any:

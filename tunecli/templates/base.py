@@ -41,6 +41,7 @@ class Template(ABC):
     fallback: ClassVar[bool] = False  # correct for anything, and seldom the fastest
     effective: ClassVar[bool] = False  # may do less arithmetic than `Op.flops`
     in_place: ClassVar[bool] = False  # the output may be the memory of an input of its shape
+    least_tolerance: ClassVar[float] = 0.0  # it rounds too much for a workload that asks for less
 
     def __init_subclass__(cls) -> None:
         if "name" in cls.__dict__:

@@ -54,6 +54,8 @@ class Plan:
                 self.declined[name] = "not among the templates asked for"
             elif reason := template.declines(workload.op, target):
                 self.declined[name] = reason
+            elif workload.tolerance < template.least_tolerance:
+                self.declined[name] = f"it needs a tolerance of {template.least_tolerance:g}"
             else:
                 self.templates[name] = template
         self._require_a_template()
@@ -96,10 +98,12 @@ class Plan:
     def defaults(self) -> list[Candidate]:
         """Each template's default, the most promising first. That one is the workload's."""
         found = [Candidate(name, space.default) for name, space in self.spaces.items()]
-        return sorted(
-            found,
-            key=lambda c: (self.templates[c.template].fallback, self.estimate_ms(c) or math.inf),
-        )
+
+        def rank(c: Candidate) -> tuple[bool, bool, float]:
+            fallback = self.templates[c.template].fallback
+            return fallback, self.spaces[c.template].untimed, self.estimate_ms(c) or math.inf
+
+        return sorted(found, key=rank)
 
     @cached_property
     def history(self) -> History:

@@ -32,6 +32,8 @@ def compiled(arch, template, knobs=None, **keys):
         ("sm_80", "cuda.gemm", {}, [r"LDGSTS\.E\S*\.128", r"LDS\.128", r"STG\.E\.128", "FFMA"]),
         ("sm_90", "cuda.winograd", {}, [r"LDG\.E\.128", r"LDGSTS\.E\S*\.128", r"STG\.E\.128"]),
         ("sm_86", "cuda.winograd", {"kernel": 5}, [r"LDG\.E\.128"]),
+        ("sm_90", "cuda.halves", {}, [r"HGMMA\S*TF32", r"HGMMA\S*BF16", "UBLKCP"]),
+        ("sm_90", "cuda.winograd_halves", {}, [r"HGMMA\.64x\d+x16\.F32 ", r"STG\.E\.128"]),
         ("sm_80", "cuda.mma", {"dtype": "float16"}, [r"HMMA\.16816\.F32 ", "LDSM"]),
         ("sm_120", "cuda.mma", {"dtype": "bfloat16"}, [r"HMMA\.16816\.F32\.BF16"]),
         ("sm_90", "cuda.wgmma", {"dtype": "float16"}, [r"HGMMA\.64x\d+x16\.F32 ", r"STG\.E\.128"]),
@@ -42,7 +44,7 @@ def test_default_configs_use_the_fast_instructions(arch, template, keys, instruc
     assembly = backend.listing(kernel, "asm")
     assert [wanted for wanted in instructions if not re.search(wanted, assembly)] == []
     assert not re.search(r"\b(STL|LDL)\b", assembly)
-    assert ("MMA" in assembly.replace("HFMA2.MMA", "")) == ("dtype" in keys)  # so no TF32
+    assert ("MMA" in assembly.replace("HFMA2.MMA", "")) == any("MMA" in i for i in instructions)
     assert kernel.resources["registers"] > 0 == kernel.resources["spill_bytes"]
 
 

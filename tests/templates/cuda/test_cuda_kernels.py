@@ -11,12 +11,15 @@ from random_ops import random_op
 from tunecli.measure.worker import WorkerLost
 from tunecli.spec.workloads import load_workloads
 
-EMITTED = ["gemm", "winograd", "mma", "wgmma", "depthwise", "chain", "gradient*"]
+WITHOUT_HALVES = ["gemm", "winograd", "mma", "wgmma", "depthwise", "chain", "gradient*"]
+EMITTED = [*WITHOUT_HALVES, "*halves"]
 EDGE_CASES = load_workloads([Path(__file__).parents[3] / "workloads" / "edge-cases.yaml"])
 KINDS = ["", "_transpose", "_backward_data", "_backward_weight", "chain", "matmul"]
 CONV = {"op": "conv2d", "layout": "NHWC", "input": [1, 9, 10, 16], "out_channels": 12}
 CONV |= {"kernel": 3, "padding": 1, "bias": True, "activation": "relu"}
 HALF = CONV | {"dtype": "float16", "input": [1, 9, 10, 64]}
+MANY_TILES = CONV | {"input": [3, 9, 10, 12]}
+LOOSE = {"tolerance": 1e-3}
 STRIDED = {"kernel": [3, 5], "stride": 2}
 UP = CONV | {"op": "conv2d_transpose"} | STRIDED
 
@@ -52,7 +55,8 @@ def test_winograd_with_any_stride_dilation_and_tile(device, seed):
         return dense and min(layer.in_channels, layer.out_channels) >= 8
 
     keys = small_op(random.Random(seed), KINDS[seed % 3], "float32", wide)
-    assert_right(device.call(cuda_checks.outcomes, keys, ["winograd"], 1, seed))
+    names = ["winograd"] if seed % 4 else ["winograd", "winograd_halves"]
+    assert_right(device.call(cuda_checks.outcomes, keys, names, 1, seed))
 
 
 @pytest.mark.parametrize("workload", EDGE_CASES, ids=lambda workload: workload.name)
@@ -60,7 +64,10 @@ def test_edge_cases(device, workload):
     if device.emulated and (workload.op.flops() > 4e7 or workload.op.moved_bytes() > 2e6):
         pytest.skip("too large to emulate")
     keys = workload.op.spelled_out()
-    assert_right(device.call(cuda_checks.outcomes, keys, EMITTED, 0), defaults=True)
+    # The tensor cores pad a thin layer so far that they would take minutes to emulate.
+    thin = device.emulated and workload.op.flops() > 2e6
+    names = WITHOUT_HALVES if thin else EMITTED
+    assert_right(device.call(cuda_checks.outcomes, keys, names, 0), defaults=True)
 
 
 @pytest.mark.parametrize("keys", [CONV, HALF], ids=["float32", "float16"])
@@ -85,13 +92,18 @@ def test_the_generic_template_takes_any_type(device, dtype):
         (HALF | {"kernel": [2, 5]}, "cuda.wgmma", {"slide": True, "groups": 1, "split": 2}),
         (HALF | {"out_dtype": "float32"}, "cuda.mma", {"split": 3, "stages": 2}),
         (HALF | {"out_channels": 40}, "cuda.wgmma", {"groups": 2, "group_rows": 128, "stages": 3}),
+        (HALF | {"out_channels": 64}, "cuda.wgmma", {"relay": True, "columns": 64, "slide": True}),
+        (MANY_TILES, "cuda.halves", {"groups": 1, "stages": 2, "slide": True, "split": 2}),
+        (MANY_TILES | LOOSE, "cuda.rounded", {"relay": True, "groups": 1, "group_rows": 64}),
+        (CONV | LOOSE | {"layout": "NCHW", "residual": True}, "cuda.rounded", {"relay": False}),
+        (CONV | LOOSE, "cuda.winograd_halves", {"halves": 1}),
         (CONV | {"groups": 16, "out_channels": 16}, "cuda.depthwise", {"vector": 4, "run": 3}),
         (HALF | {"groups": 16, "out_channels": 64}, "cuda.depthwise", {"vector": 4, "height": 2}),
         (CONV | {"groups": 16, "out_channels": 32} | STRIDED, "cuda.depthwise", {"vector": 2}),
     ],
 )
 def test_paths_that_random_configs_seldom_take(device, keys, template, knobs):
-    if template == "cuda.wgmma" and not device.call(cuda_checks.outcomes, keys, [template], 0):
+    if not device.call(cuda_checks.applies, keys, template):
         pytest.skip("needs sm_90")
     assert device.call(cuda_checks.outcome, keys, template, knobs).status == "ok"
 
@@ -103,6 +115,8 @@ def test_paths_that_random_configs_seldom_take(device, keys, template, knobs):
         (CONV, "cuda.winograd", {"tile0": 4, "tile1": 3, "input_width": 8, "output_width": 8}),
         (UP, "cuda.winograd", {"tile0": 2, "piece0": 2, "tile1": 3, "piece1": 3}),
         (UP, "cuda.gemm", {}),
+        (UP, "cuda.halves", {}),
+        (CONV | LOOSE, "cuda.rounded", {}),
         (HALF | {"input": [1, 9, 10, 3]}, "cuda.mma", {}),
         (CONV | STRIDED, "cuda.depthwise", {}),
     ],
@@ -110,6 +124,8 @@ def test_paths_that_random_configs_seldom_take(device, keys, template, knobs):
 def test_a_nan_or_inf_spoils_its_windows_only_and_always_alike(
     device, keys, template, knobs, value
 ):
+    if not device.call(cuda_checks.applies, keys, template):
+        pytest.skip("needs sm_90")
     first, second, wanted = device.call(cuda_checks.spoilt, keys, template, knobs, value)
     assert 0 < np.isfinite(wanted).mean() < 1
     np.testing.assert_allclose(first, wanted, rtol=2e-3, atol=2e-3, equal_nan=True)
@@ -133,16 +149,26 @@ STAGED = {"threads_down": 8, "threads_across": 8, "slices": 2, "slice_depth": 8,
             r"\1",
         ),
         (CONV, "cuda.depthwise", {}, r"< \(uint\)10\)", "< (uint)9)"),
+        (CONV, "cuda.halves", {"stages": 2, "split": 1}, r"await_products<0>\(\);", ""),
         (HALF, "cuda.mma", {"warps_down": 2}, r"__syncthreads\(\);", ""),
         (
             HALF,
             "cuda.wgmma",
-            {"stages": 3, "split": 1, "slide": False},
+            {"stages": 3, "split": 1, "slide": False, "relay": False},
             r"await_products<1>",
             "await_products<2>",
         ),
     ],
-    ids=["barrier", "wait", "halo", "transform barrier", "short halo", "mma barrier", "wgmma wait"],
+    ids=[
+        "barrier",
+        "wait",
+        "halo",
+        "transform barrier",
+        "short halo",
+        "halves wait",
+        "mma barrier",
+        "wgmma wait",
+    ],
 )
 def test_the_emulator_catches_planted_faults(emulator, keys, template, knobs, pattern, replacement):
     assert emulator.call(cuda_checks.outcome, keys, template, knobs).status == "ok"

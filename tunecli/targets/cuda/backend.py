@@ -37,7 +37,7 @@ _TYPICAL = {
 }
 _ANY_OTHER = _TYPICAL["sm_86"]  # no GPU from sm_80 on gives a block less shared memory
 _LEAST_MAJOR = 8  # for cp.async
-_MOST_CALLS = 50  # in one burst; the driver's queue holds only about a thousand launches
+MOST_CALLS = 50  # in one burst; the driver's queue holds only about a thousand launches
 
 
 class Cuda(Backend):
@@ -100,7 +100,7 @@ class Cuda(Backend):
 
     def time_ms(self, call: Callable[[], Any], calls: int, cache: Cache, target: Gpu) -> float:
         if cache == "warm":
-            calls = min(calls, _MOST_CALLS)
+            calls = min(calls, MOST_CALLS)
             return _stopwatch().burst_ms(call, call, calls) / calls
         evict = _evictor(target)
         return sum(_stopwatch().burst_ms(evict, call, 1) for _ in range(calls)) / calls

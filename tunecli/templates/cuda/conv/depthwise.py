@@ -151,7 +151,7 @@ class Depthwise(Method):
 
     def emit_layer(self, frame: Frame, task: Task, config: Config) -> None:
         layer = _planar(task.layer)
-        packed = frame.reserve("weights", "float32", layer.weights, packed=True)
+        packed = frame.reserve("weights", "float32", layer.weights, "packed")
         sizes = [window.kernel for window in layer.windows]
         sizes += [layer.in_channels, layer.groups, layer.out_channels]
         with frame.each("pack", sizes, packing=True) as (k, index):

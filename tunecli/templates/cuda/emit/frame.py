@@ -1,17 +1,23 @@
-"""The frame of an emitted CUDA kernel: its arguments, its memory and its launches."""
+"""The frame of an emitted CUDA kernel: its arguments, its memory and its launches.
+
+Each launch is a step. So a region of scratch is reused after the last launch that names it.
+"""
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from tunecli.core.machine import Gpu
 from tunecli.core.tensors import ITEM_BYTES, Signature, Tensor
 from tunecli.ops.conv.layer import View
 from tunecli.templates.base import Program
 from tunecli.templates.cuda.emit import ptx
-from tunecli.templates.tir import Emitter, Expr, Memory, ceil_div, round_up
+from tunecli.templates.step import Area, Regions, Step
+from tunecli.templates.tir import Emitter, Expr, Memory, ceil_div, scalar_type
 
 PIPELINE = "tunecli-cuda"
 VECTOR_BYTES = 16  # the widest load, and the alignment of every tensor
@@ -26,44 +32,36 @@ class EmittedProgram(Program):
     may_spill: bool = False  # as the last resort for its operator, it is never rejected
 
 
-@dataclass(frozen=True)
-class Region:
-    packed: bool  # lasts from `pack` on; otherwise it is scratch, for one call
-    start: int  # in bytes
-    dtype: str
-
-
 def stored_type(dtype: str) -> str:
     """16-bit floats are kept as their bits, which spares compiling CUDA's headers for them."""
     return "uint16" if "float16" in dtype else dtype
 
 
-class Frame:
-    """Lays out a kernel's memory, collects its launches, and builds the host code for them."""
+class Frame(Regions):
+    """Collects a kernel's launches, lays out their memory, and builds the host code for them."""
+
+    alignment = 256
 
     def __init__(self, gpu: Gpu, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        self.gpu, self.inputs, self.outputs = gpu, tuple(inputs), tuple(outputs)
+        super().__init__(inputs, outputs)
+        self.gpu = gpu
         self.tensors = {tensor.name: tensor for tensor in (*inputs, *outputs)}
-        self.regions: dict[str, Region] = {}
         self.prelude = {ptx.COMMON: None}  # an ordered set
-        self._binds = any(tensor.constant for tensor in inputs)
-        self._used = {True: 0, False: 0}
-        self._launches: dict[str, list[Launch]] = {"pack": [], "main": []}
+        self._launches: list[Launch] = []
 
-    def reserve(self, name: str, dtype: str, size: int, packed: bool = False) -> str:
-        """Set aside `size` elements. With no constants, what would be packed is scratch."""
-        packed = packed and self._binds
-        name += str(len(self.regions)) * (name in self.regions)
-        self.regions[name] = Region(packed, self._used[packed], dtype)
-        self._used[packed] += round_up(size * ITEM_BYTES[dtype], 256)
-        return name
+    def reserve(self, name: str, dtype: str, size: int, area: Area = "shared") -> str:
+        """From the next launch on. Gives the name, with a number if it was taken."""
+        if name in self.regions:
+            name += str(len(self.regions))
+        self._step = len(self._launches)
+        return super().reserve(name, dtype, size, area)
 
     def keep(self, view: View) -> View:
         """The tensor as `main` can read it: of a constant, only `pack` sees the original."""
         tensor = self.tensors.get(view.name)
         if tensor is None or not tensor.constant:
             return view
-        name = self.reserve(f"kept_{view.name}", tensor.dtype, tensor.size, packed=True)
+        name = self.reserve(f"kept_{view.name}", tensor.dtype, tensor.size, "packed")
         with self.each("keep", [tensor.size], packing=True) as (k, (at,)):
             k.write(k.memory(name), at, k.read(k.memory(view.name), at))
         return replace(view, name=name)
@@ -84,10 +82,10 @@ class Frame:
         One that is `packing` runs at bind if there are constants, and otherwise in each call.
         It must call `await_inputs` before it touches global memory.
         """
-        number = sum(map(len, self._launches.values()))
-        kernel = Launch(self, f"{name}_{number}", blocks, threads, shared_bytes, resident)
+        kernel = Launch(self, f"{name}_{len(self._launches)}", blocks, threads, shared_bytes)
+        kernel.resident, kernel.packing = resident, packing
         yield kernel
-        self._launches["pack" if packing and self._binds else "main"].append(kernel)
+        self._launches.append(kernel)
 
     @contextlib.contextmanager
     def each(
@@ -105,53 +103,60 @@ class Frame:
     def program(self, may_spill: bool = False) -> Program:
         import tvm
 
-        signature = Signature(self.inputs, self.outputs, True, self._used[True], self._used[False])
-        functions = {"main": self._host("main", signature.variables, self.outputs)}
-        if self._binds:
-            functions["pack"] = self._host("pack", signature.constants, ())
-        launches = [*self._launches["pack"], *self._launches["main"]]
-        module = tvm.IRModule(functions | {k.name: k.kernel() for k in launches})
-        shared_bytes = max(k.shared_bytes for k in launches)
+        self.lay_out(self._launches)
+        sizes = self.used["packed"], self.used["shared"]
+        signature = Signature(self.inputs, self.outputs, True, *sizes)
+        main = Host(self, signature.variables, self.outputs)
+        packer = Host(self, signature.constants, ()) if self.binds else main
+        for launch in self._launches:
+            launch.pack(packer)
+            launch.run(main)
+        functions = {"main": main.function("main")}
+        if self.binds:
+            functions["pack"] = packer.function("pack")
+        module = tvm.IRModule(functions | {k.name: k.kernel() for k in self._launches})
+        shared_bytes = max(k.shared_bytes for k in self._launches)
         prelude = "".join(self.prelude)
         return EmittedProgram(module, signature, PIPELINE, prelude, shared_bytes, may_spill)
 
-    def _host(self, name: str, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
-        e = Emitter()
 
-        def tensors(listed: Sequence[Tensor]) -> dict[str, Any]:
-            return {t.name: e.parameter(t.name, t.shape, t.dtype) for t in listed}
+class Host(Emitter):
+    """`main` or `pack`: the function on the CPU that starts the launches."""
 
-        def area(label: str) -> Any:
-            return e.parameter(label, [e.tirx.Var(f"{label}_bytes", "int64")], "uint8")
+    def __init__(self, frame: Frame, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.frame = frame
+        self._tensors = {t.name: self.parameter(t.name, t.shape, t.dtype) for t in inputs}
+        self._packed = self._bytes("packed")
+        self._tensors |= {t.name: self.parameter(t.name, t.shape, t.dtype) for t in outputs}
+        self._scratch = self._bytes("scratch")
+        self.scalar_parameter("threads")
 
-        buffers, packed = tensors(inputs), area("packed")
-        buffers |= tensors(outputs)
-        scratch = area("scratch")
-        e.scalar_parameter("threads")
+    def _bytes(self, name: str) -> Any:
+        return self.parameter(name, [self.tirx.Var(f"{name}_bytes", "int64")], "uint8")
 
-        def pointer(memory: str) -> Expr:
-            if region := self.regions.get(memory):
-                start = e.view(packed if region.packed else scratch, "uint8")
-                return e.tirx.address_of(e.read(start, region.start))
-            return buffers[memory].data
+    def _address(self, name: str) -> Expr:
+        if region := self.frame.regions.get(name):
+            area = self.view(self._packed if region.area == "packed" else self._scratch, "uint8")
+            return self.tirx.address_of(self.read(area, region.start))
+        return self._tensors[name].data
 
-        for k in self._launches[name]:
-            sizes = [k.blocks, k.threads, *[k.shared_bytes] * bool(k.shared_bytes)]
-            e.call(e.tirx.call_packed(k.name, *map(pointer, k.memories), *sizes))
-        return e.function(name)
+    def start(self, k: "Launch") -> None:
+        sizes = [k.blocks, k.threads, k.shared_bytes] if k.shared_bytes else [k.blocks, k.threads]
+        self.call(self.tirx.call_packed(k.name, *map(self._address, k.memories), *sizes))
 
 
-class Launch(Emitter):
+class Launch(Emitter, Step):
     """One kernel. Arithmetic is on float32 scalars; vectors are only moved."""
 
     index_dtype = "int32"
 
     def __init__(
-        self, frame: Frame, name: str, blocks: int, threads: int, shared_bytes: int, resident: int
+        self, frame: Frame, name: str, blocks: int, threads: int, shared_bytes: int
     ) -> None:
         super().__init__()
         self.frame, self.name, self.blocks, self.threads = frame, name, blocks, threads
-        self.shared_bytes, self._resident = shared_bytes, resident
+        self.shared_bytes, self.resident, self.packing = shared_bytes, 0, False
         self.block_index = self.tirx.Var("block", "int32")
         self.thread = self.tirx.Var("thread", "int32")
         self.memories: dict[str, Memory] = {}
@@ -159,6 +164,19 @@ class Launch(Emitter):
         if shared_bytes:
             self._shared = self._buffer("shared", "uint8", [shared_bytes], "shared.dyn", 1024)
             self.emit(self.tirx.AllocBuffer(self._shared))
+
+    # As a step
+
+    def reserve(self, frame: Frame) -> None:
+        frame.use(*self.memories)
+
+    def pack(self, f: Host) -> None:
+        if self.packing:
+            f.start(self)
+
+    def run(self, f: Host) -> None:
+        if not self.packing:
+            f.start(self)
 
     # Memory
 
@@ -183,6 +201,13 @@ class Launch(Emitter):
         self.emit(self.tirx.DeclBuffer(buffer, data=self._shared.data))
         return Memory(buffer, dtype)
 
+    def table(self, values: np.ndarray) -> Callable[[Expr], Expr]:
+        """Looks up a flat index. The compiler does that itself where it knows the index."""
+        dtype = "int32" if values.dtype.kind == "i" else "float32"
+        name, source = ptx.table(values.astype(dtype))
+        self.frame.prelude[source] = None
+        return lambda at: self.pure(dtype, name, self.index(at))
+
     def floats(self, count: int, name: str = "values") -> Memory:
         return self.array("float32", count, name=name)
 
@@ -203,6 +228,8 @@ class Launch(Emitter):
                 if inside is not True:
                     size = step * ITEM_BYTES[to.dtype]
                     self.invoke(f"load_if<{size}>", to + at, source + at, inside)
+                elif self._is_constant(source):
+                    self.invoke(f"load_packed<{step * ITEM_BYTES[to.dtype]}>", to + at, source + at)
                 elif step == 1:
                     self.write(to, at, self.read(source, at))
                 else:
@@ -220,6 +247,13 @@ class Launch(Emitter):
                 self.write(bits, i, self.pure("uint16", f"to_{narrow}", self.read(source, i)))
         if not widening:
             self.copy(to, bits, count)
+
+    def _is_constant(self, memory: Memory) -> bool:
+        return not self.packing and any(
+            memory.buffer.same_as(own.buffer) and self.frame.regions[name].area == "packed"
+            for name, own in self.memories.items()
+            if name in self.frame.regions
+        )
 
     def load(self, source: Memory, count: int = 1, inside: Expr = True) -> Memory:
         """Into new registers, as float32."""
@@ -247,8 +281,36 @@ class Launch(Emitter):
     def fma(self, a: Expr, b: Expr, c: Expr) -> Expr:
         return self.pure("float32", "fmaf", a, b, c)
 
+    def abs(self, value: Expr) -> Expr:
+        return self.pure("float32", "fabsf", value)
+
+    def bits_as(self, value: Expr, dtype: str) -> Expr:
+        """From float32 to a 32-bit integer type, or back."""
+        if dtype == "float32":
+            return self.pure(dtype, "__uint_as_float", value.astype("uint32"))
+        return self.pure("uint32", "__float_as_uint", value).astype(dtype)
+
+    def scaled(self, index: Expr, numerator: int, denominator: int) -> Expr:
+        """index × numerator / denominator, rounded up. The product may need 64 bits."""
+        top, bottom = (self.const(n, "uint64") for n in (numerator, denominator))
+        product = index.astype("uint64") * top + self.const(denominator - 1, "uint64")
+        return self.let(self.tirx.truncdiv(product, bottom).astype("int32"))
+
+    def take_number(self, counter: Memory) -> Expr:
+        """Adds one to a counter that other threads use too, and gives what it held before."""
+        address = self.tirx.address_of(self.read(counter))
+        return self.let(self.tirx.call_extern("int32", "atomicAdd", address, self.index(1)))
+
     def add_product(self, sums: Memory, at: Expr, a: Expr, b: Expr) -> None:
         self.write(sums, at, self.fma(a, b, self.read(sums, at)))
+
+    def across_lanes(self, value: Expr, lanes: int, combine: Callable[[Expr, Expr], Expr]) -> Expr:
+        """The values of each so many neighbouring lanes, combined. The whole warp takes part."""
+        for bit in range(lanes.bit_length() - 1):
+            value = self.let(value)
+            other = self.tirx.call_extern(scalar_type(value), "exchange", value, 1 << bit)
+            value = combine(value, self.let(other))
+        return self.let(value)
 
     def offset(self, flat: Expr, extents: Sequence[int], strides: Sequence[int]) -> Expr:
         """Of point `flat` of a loop nest. Axes that follow on in memory need no division."""
@@ -295,6 +357,12 @@ class Launch(Emitter):
         self.emit(self.tirx.For(counter, *bounds, serial, *body, None, {"disable_unroll": True}))
 
     @contextlib.contextmanager
+    def strided(self, first: Expr, step: int, stop: Expr) -> Iterator[Expr]:
+        """Over `range(first, stop, step)`, where `first` is less than `step`."""
+        with self.rolled(self.let(self.div(stop - first + step - 1, step), "turns")) as turn:
+            yield self.let(first + turn * step, "item")
+
+    @contextlib.contextmanager
     def shared_out(self, count: int, unroll: bool = True) -> Iterator[tuple[Expr, Expr]]:
         """`count` items dealt to the block's threads in turns. Gives the turn and the item."""
         turns = ceil_div(count, self.threads)
@@ -324,6 +392,6 @@ class Launch(Emitter):
             "tirx.is_global_func": True,
             "tirx.kernel_launch_params": [*axes, *options],
         }
-        if self._resident:
-            attributes["tirx.launch_bounds_min_blocks_per_sm"] = self._resident
+        if self.resident:
+            attributes["tirx.launch_bounds_min_blocks_per_sm"] = self.resident
         return tirx.PrimFunc(self._parameters, body).with_attr(attributes)

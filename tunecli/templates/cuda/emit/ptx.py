@@ -1,5 +1,9 @@
 """The instructions that TVM's CUDA C has no words for, each as a small device function."""
 
+import hashlib
+
+import numpy as np
+
 _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
 COMMON = r"""
@@ -22,6 +26,14 @@ template <int bytes> PRIMITIVE void copy(void* to, const void* from) {
   if constexpr (bytes == 4) *(float*)to = *(const float*)from;
   if constexpr (bytes == 2) *(ushort*)to = *(const ushort*)from;
   if constexpr (bytes == 1) *(uchar*)to = *(const uchar*)from;
+}
+
+// From packed memory, which no call writes: the compiler may move this load, and merge equal ones.
+template <int bytes> PRIMITIVE void load_packed(void* to, const void* from) {
+  if constexpr (bytes == 16) *(float4*)to = __ldg((const float4*)from);
+  if constexpr (bytes == 8) *(float2*)to = __ldg((const float2*)from);
+  if constexpr (bytes == 4) *(float*)to = __ldg((const float*)from);
+  if constexpr (bytes < 4) copy<bytes>(to, from);
 }
 
 // From global memory, or zeros. Written as an `if`, each load would get a branch and a wait.
@@ -86,6 +98,78 @@ template <int pending> PRIMITIVE void await_products() {
 }
 // The compiler may not move a use of this register across the call.
 PRIMITIVE void pin(float* sum) { asm volatile("" : "+f"(*sum) :: "memory"); }
+// The compiler may neither move this copy nor leave it out.
+PRIMITIVE void hand_over(uint* to, uint value) {
+  asm volatile("mov.b32 %0, %1;" : "=r"(*to) : "r"(value));
+}
+
+// The compiler schedules no instruction across this, which otherwise only counts for profilers.
+PRIMITIVE void keep_order() { asm volatile("pmevent 0;" ::: "memory"); }
+
+// Signals in shared memory. One is given when `count` arrivals, and the copies tied to it, are in.
+PRIMITIVE void make_signal(void* signal, int count) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;"
+               :: "r"(shared_address(signal)), "r"(count) : "memory");
+}
+// Of the signals given so far, the last had this parity. At first, that counts as 1.
+PRIMITIVE void await_signal(void* signal, int parity) {
+  asm volatile("{ .reg .pred p; again: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; "
+               "@!p bra again; }"
+               :: "r"(shared_address(signal)), "r"(parity) : "memory");
+}
+PRIMITIVE void arrive_if(void* signal, int wanted) {
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }"
+               :: "r"(shared_address(signal)), "r"(wanted) : "memory");
+}
+PRIMITIVE void arrive_after_copies(void* signal) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];"
+               :: "r"(shared_address(signal)) : "memory");
+}
+// From global to shared memory by the copy engine. It counts as one arrival.
+PRIMITIVE void copy_bulk(void* to, const void* from, int bytes, void* signal) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%3], %2; "
+               "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1], %2, [%3];"
+               :: "r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(signal))
+               : "memory");
+}
+// Four warps give up registers, or take those that others gave up.
+template <int count> PRIMITIVE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" :: "n"(count));
+}
+template <int count> PRIMITIVE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" :: "n"(count));
+}
+
+// The value of the lane whose number differs from this one's in the bits of `mask`.
+template <class T> PRIMITIVE T exchange(T value, int mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+
+// Two values as float16, the first in the low bits.
+PRIMITIVE uint to_pair(float first, float second) {
+  uint pair;
+  asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+template <int which> PRIMITIVE float from_pair(uint pair) {
+  ushort halves[2];
+  float value;
+  asm("mov.b32 {%0, %1}, %2;" : "=h"(halves[0]), "=h"(halves[1]) : "r"(pair));
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(halves[which]));
+  return value;
+}
+// Two values as bfloat16, saturating. And one rounded to TF32.
+PRIMITIVE uint to_coarse_pair(float first, float second) {
+  uint pair;
+  asm("cvt.rn.satfinite.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(second), "f"(first));
+  return pair;
+}
+PRIMITIVE uint to_tf32(float value) {
+  uint bits;
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+  return bits;
+}
 """ + "".join(
     rf"""
 PRIMITIVE float from_{dtype}(ushort bits) {{
@@ -129,3 +213,35 @@ void wgmma_{dtype}<{columns}, {transposed:d}>(
                : "l"(descriptor(a, a_on)), "l"(descriptor(b, b_on)));
 }}
 """
+
+
+def wgmma_from_registers(dtype: str, columns: int) -> str:
+    """As `wgmma`, 32 bytes deep, with the rows in registers. It `adds`, or starts at zero."""
+    count, kind = columns // 2, _PTX_TYPES.get(dtype, dtype)
+    depth, options = (8, "1, 1") if dtype == "tf32" else (16, "1, 1, 0")
+    sums = ", ".join(f"%{i}" for i in range(count))
+    rows = ", ".join(f"%{count + i}" for i in range(4))
+    operands = ", ".join(f'"+f"(d[{i}])' for i in range(count))
+    return f"""
+template <int columns>
+__device__ void wgmma_held_{dtype}(float* d, const uint* a, const void* b, int b_on, int adds);
+template <> __device__ __forceinline__
+void wgmma_held_{dtype}<{columns}>(float* d, const uint* a, const void* b, int b_on, int adds) {{
+  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 5}, 0; "
+               "wgmma.mma_async.sync.aligned.m64n{columns}k{depth}.f32.{kind}.{kind} "
+               "{{{sums}}}, {{{rows}}}, %{count + 4}, p, {options}; }}"
+               : {operands}
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor(b, b_on)), "r"(adds));
+}}
+"""
+
+
+def table(values: np.ndarray) -> tuple[str, str]:
+    """The name and the source of a function that looks these numbers up."""
+    kind = "int" if values.dtype.kind == "i" else "float"
+    numbers = ", ".join(map(str, values.reshape(-1)))
+    name = f"table_{hashlib.sha256(numbers.encode()).hexdigest()[:12]}"
+    return name, (
+        f"static __device__ const {kind} {name}_values[] = {{{numbers}}};\n"
+        f"static __device__ {kind} {name}(int at) {{ return {name}_values[at]; }}\n"
+    )

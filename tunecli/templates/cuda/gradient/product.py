@@ -6,7 +6,6 @@ positions. In memory these are outermost, so the engine reads both tiles transpo
 
 import math
 from dataclasses import replace
-from functools import partial
 from typing import Any, ClassVar
 
 from tunecli.core.machine import Gpu
@@ -55,16 +54,17 @@ def _matrices(f: Layer) -> Layer:
     return Layer(1, f.groups, f.batch * math.prod(f.out_size), f.out_channels, windows, x, f.y, y)
 
 
-class _Product(Product):
+class TransposedProduct(Product):
     def __init__(self, layer: Layer, shape: Shape, engine: Engine, c: Config) -> None:
-        super().__init__(layer, shape, engine, c["stages"], c["split"], False)
+        super().__init__(layer, shape, engine, c)
         self.line = _LANES * widest(layer.x.dtype)
         self.widths = round_up(engine.rows, self.line), round_up(engine.columns, self.line)
         self.input_tile, self.weight_tile = (engine.depth * width for width in self.widths)
-        self.lanes, self.passes = (
-            _LANES,
-            ceil_div(self.input_tile, engine.threads * self.line // _LANES),
-        )
+        self.lanes = _LANES
+
+    @property
+    def passes(self) -> int:
+        return ceil_div(self.input_tile, self.threads * self.line // _LANES)
 
 
 def _fills_lines(engine: Engine) -> bool:
@@ -72,7 +72,7 @@ def _fills_lines(engine: Engine) -> bool:
     return math.gcd(engine.rows, engine.columns) % (4 * _LANES) == 0
 
 
-def _fetcher(p: _Product, f: Layer, grad: Layer, block: Block) -> Fetch:
+def _fetcher(p: TransposedProduct, f: Layer, grad: Layer, block: Block) -> Fetch:
     """A thread loads one vector of each of a position's lines, so it locates few positions."""
     k, e, vector = block.k, p.engine, widest(f.x.dtype)
     own = k.let(k.mod(k.thread, _LANES) * vector, "own")
@@ -126,7 +126,7 @@ class Gradient(Template):
     def _products(self, op: BackwardWeight) -> Any:
         layer, shape = _matrices(op.forward()), Shape.of(_matrices(_readable(op.forward())))
         shape = replace(shape, vector=widest(op.dtype))
-        return lambda c: _Product(
+        return lambda c: TransposedProduct(
             layer, shape, replace(self.method.engine(layer, c), transposed=True), c
         )
 
@@ -155,7 +155,9 @@ class Gradient(Template):
             emit_repack(frame, side, widest(op.dtype)) if _needs_copy(side) else side
             for side in _operands(op)
         ]
-        p.launch(frame, partial(_fetcher, p, f, grad), resident(p, target))
+        with p.launch(frame, p.blocks, resident(p, target)) as (k, written):
+            block = Block(p, k, written, k.block_index)
+            block.emit(_fetcher(p, f, grad, block))
         return frame.program()
 
 

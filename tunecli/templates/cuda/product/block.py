@@ -16,8 +16,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import ClassVar
 
+from tunecli.core.space import Config
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.emit.frame import Frame, Launch
@@ -35,6 +35,8 @@ from tunecli.templates.tir import Expr, Memory, Variable, ceil_div, round_up
 _SHORT_EPILOGUE = 12  # instructions; a longer one is not repeated for each of a thread's sums
 # (kernel, group, output channel, input channel, taps, whether these exist) -> the weight
 Weight = Callable[[Launch, Expr, Expr, Expr, Sequence[Expr], Expr], Expr]
+# (block, a column of its tile) -> what the sums of a run of columns are multiplied by
+Factors = Callable[["Block", Expr], Memory]
 Fetch = Callable[[Expr, Memory], None]  # starts copying a step's two tiles into a stage
 
 
@@ -49,8 +51,15 @@ class Engine(ABC):
     slices: int  # sets of threads that share out each step's depth
     transposed: bool = field(default=False, kw_only=True)  # in both tiles, the depth is outermost
 
-    run: ClassVar[int]  # neighbouring columns that a thread holds
-    in_flight: ClassVar[int] = 0  # steps that may still be multiplying when the next begins
+    @property
+    def in_flight(self) -> int:
+        """The steps that may still be multiplying when the next begins."""
+        return 0
+
+    @property
+    def run(self) -> int:
+        """The neighbouring columns that a thread holds."""
+        return 4
 
     @property
     @abstractmethod
@@ -65,6 +74,15 @@ class Engine(ABC):
     @abstractmethod
     def cycles(self, capability: int) -> tuple[float, float]:
         """For one step: of a multiprocessor's arithmetic, and of its shared memory."""
+
+    @property
+    def instructions(self) -> float:
+        """Of one warp, to prepare a step for the tensor cores and to add up what they give."""
+        return 0.0
+
+    def additions(self, depth: int) -> float:
+        """A sum of `depth` products rounds as much as so many additions in float32."""
+        return depth / self.slices
 
     def input_place(self, k: Launch, row: Expr, depth: Expr) -> Expr:
         return row * self.pitch + depth
@@ -131,11 +149,13 @@ class Shape:
 
 
 class Product:
-    def __init__(
-        self, layer: Layer, shape: Shape, engine: Engine, stages: int, split: int, through_l1: bool
-    ) -> None:
+    factors: Factors | None = None  # if the weights are packed with a scale
+
+    def __init__(self, layer: Layer, shape: Shape, engine: Engine, config: Config) -> None:
         self.layer, self.shape, self.engine = layer, shape, engine
-        self.stages, self.split, self.through_l1 = stages, split, through_l1
+        self.stages = stages = config["stages"]
+        self.split = split = config.get("split", 1)
+        self.through_l1 = config.get("through_l1", False)
         self.row_tiles = ceil_div(shape.rows, engine.rows)
         self.column_tiles = ceil_div(layer.out_channels, engine.columns)
         self.all_steps = ceil_div(shape.depth, engine.depth)
@@ -145,13 +165,25 @@ class Product:
         self.input_rows = engine.rows + shape.shifts[-1]
         self.input_tile = (engine.rows + round_up(shape.shifts[-1], 8)) * engine.pitch
         self.weight_tile = len(shape.shifts) * engine.depth * engine.columns
-        self.weights = layer.groups * shape.phases * self.column_tiles * self.all_steps
-        self.weights *= self.weight_tile
         self.lanes = engine.depth // shape.vector  # threads that load one row of the inputs
-        self.passes = ceil_div(self.input_rows * self.lanes, engine.threads)
+        self.threads = self.fetchers = engine.threads  # of a block, and those that load
         plain = layer.y.channel == 1 and layer.epilogue.cost <= _SHORT_EPILOGUE
         self.staged = not (engine.slices == 1 and engine.run == 4 and (plain or split > 1))
         self.sums_pitch = engine.columns + 16 // engine.run  # spreads the rows over the banks
+
+    @property
+    def passes(self) -> int:
+        """The rows of the inputs that a thread loads."""
+        return ceil_div(self.input_rows * self.lanes, self.fetchers)
+
+    @property
+    def weight_extents(self) -> list[int]:
+        """Of the packed weights' tiles, in the order in which blocks need them."""
+        return [self.layer.groups, self.shape.phases, self.column_tiles, self.all_steps]
+
+    @property
+    def weights(self) -> int:
+        return math.prod(self.weight_extents) * self.weight_tile
 
     @cached_property
     def shared_bytes(self) -> int:
@@ -165,28 +197,30 @@ class Product:
         return round_up(self.engine.registers + 3 * self.passes + 28, 8)
 
     @property
+    def fits_registers(self) -> bool:
+        return self.passes <= 16 and self.registers <= 255
+
+    @property
     def partial_sums(self) -> int:
         layer = self.layer
         size = layer.groups * layer.batch * math.prod(layer.out_size)
         return self.split * size * round_up(layer.out_channels, 4) * (self.split > 1)
 
     def emit(self, frame: Frame, weight: Weight, resident: int) -> None:
-        packed = frame.reserve("weights", self.layer.x.dtype, self.weights, packed=True)
-        self._pack(frame, packed, weight)
-        self.launch(frame, lambda block: block.fetcher(block.k.memory(packed)), resident)
+        packed = self.pack(frame, weight)
+        with self.launch(frame, self.blocks, resident) as (k, written):
+            block = Block(self, k, written, k.block_index)
+            block.emit(block.fetcher(k.memory(packed)))
 
-    def launch(self, frame: Frame, fetcher: Callable[["Block"], Fetch], resident: int) -> None:
+    @contextmanager
+    def launch(self, frame: Frame, blocks: int, resident: int) -> Iterator[tuple[Launch, Layer]]:
+        """Gives the kernel, and the layer whose output its blocks must write."""
         layer = self.layer
         written = into_parts(frame, layer, self.split) if self.split > 1 else layer
         with frame.launch(
-            "product",
-            self.blocks,
-            self.engine.threads,
-            shared_bytes=self.shared_bytes,
-            resident=resident,
+            "product", blocks, self.threads, shared_bytes=self.shared_bytes, resident=resident
         ) as k:
-            block = Block(self, k, written)
-            block.emit(fetcher(block))
+            yield k, written
         if self.split > 1:
             emit_total(frame, layer, written.y, self.split)
 
@@ -198,28 +232,40 @@ class Product:
         depth = math.prod(phase.taps for phase in phases) * self.layer.in_channels
         return index, phases, k.let(depth, "depth")
 
-    def _pack(self, frame: Frame, packed: str, weight: Weight) -> None:
-        """Each tile as it lies in shared memory, in the order in which a block needs them."""
+    def weight_at(
+        self,
+        k: Launch,
+        weight: Weight,
+        tile: Sequence[Expr],
+        shift: Expr,
+        depth: Expr,
+        column: Expr,
+    ) -> Expr:
+        """The weight at a depth and column of a tile, which is a point of `weight_extents`."""
         layer, e, walks = self.layer, self.engine, self.shape.walks
-        extents = [layer.groups, self.shape.phases, self.column_tiles, self.all_steps]
-        with frame.each("pack", [math.prod(extents), self.weight_tile], packing=True) as (k, at):
-            group, phase, tile, step = k.unravel(at[0], extents)
-            _, phases, total = self.phases_of(k, phase)
+        group, phase, column_tile, step = tile
+        _, phases, total = self.phases_of(k, phase)
+        depth, column = k.let(step * e.depth + depth), k.let(column_tile * e.columns + column)
+        index = split_tap(k, k.let(k.div(depth, layer.in_channels)), walks, phases)
+        taps = [
+            phase.first_tap + u * axis.tap_pitch
+            for axis, phase, u in zip(walks, phases, index, strict=True)
+        ]
+        taps[-1] += shift
+        exists = k.all(depth < total, column < layer.out_channels)
+        return weight(k, group, column, k.mod(depth, layer.in_channels), taps, exists)
+
+    def pack(self, frame: Frame, weight: Weight) -> str:
+        """Each tile as it lies in shared memory. Gives the region's name."""
+        e, tiles = self.engine, math.prod(self.weight_extents)
+        packed = frame.reserve("weights", self.layer.x.dtype, self.weights, "packed")
+        with frame.each("pack", [tiles, self.weight_tile], packing=True) as (k, at):
+            tile = k.unravel(at[0], self.weight_extents)
             shift, place = k.unravel(at[1], [len(self.shape.shifts), e.depth * e.columns])
-            depth, column = e.weight_index(k, place)
-            depth, column = k.let(step * e.depth + depth), k.let(tile * e.columns + column)
-            index = split_tap(k, k.let(k.div(depth, layer.in_channels)), walks, phases)
-            taps = [
-                phase.first_tap + u * axis.tap_pitch
-                for axis, phase, u in zip(walks, phases, index, strict=True)
-            ]
-            taps[-1] += shift
-            exists = k.all(depth < total, column < layer.out_channels)
             value = k.floats(1)
-            k.write(
-                value, 0, weight(k, group, column, k.mod(depth, layer.in_channels), taps, exists)
-            )
+            k.write(value, 0, self.weight_at(k, weight, tile, shift, *e.weight_index(k, place)))
             k.copy(k.memory(packed) + (at[0] * self.weight_tile + at[1]), value, 1)
+        return packed
 
 
 def plain_weight(layer: Layer) -> Weight:
@@ -233,27 +279,38 @@ def plain_weight(layer: Layer) -> Weight:
 
 
 class Block:
-    """The code of one block of a product. It writes the output of `written`."""
+    """The code for tile `index` of a product. It writes the output of `written`."""
 
-    def __init__(self, product: Product, k: Launch, written: Layer) -> None:
+    def __init__(self, product: Product, k: Launch, written: Layer, index: Expr) -> None:
         self.product, self.k, self.written = product, k, written
         p, self.walks = product, product.shape.walks
         extents = [p.split, p.layer.groups, p.shape.phases, p.row_tiles, p.column_tiles]
-        self.part, self.group, phase, row_tile, tile = k.unravel(k.block_index, extents)
+        self.part, self.group, phase, row_tile, tile = k.unravel(index, extents)
         self.first_row, self.first_column = row_tile * p.engine.rows, tile * p.engine.columns
         self.phase_index, self.phases, self.depth = p.phases_of(k, phase)
         self.first_step = self.part * p.steps
-        self.first_tile = (
-            (self.group * p.shape.phases + phase) * p.column_tiles + tile
-        ) * p.all_steps
+        self.weight_column = (self.group * p.shape.phases + phase) * p.column_tiles + tile
         self.row_extents = [p.layer.batch, *(axis.rows for axis in self.walks)]
-        self.borders = Borders(self.walks)
+
+    def row_number(self, row: Expr) -> Expr:
+        """Of a row of the tile, among the product's. Spare rows repeat the last."""
+        return self.k.min(self.first_row + row, self.product.shape.rows - 1)
+
+    def has_row(self, row: Expr) -> Expr:
+        rows = self.product.shape.rows
+        return rows % self.product.engine.rows == 0 or self.first_row + row < rows
+
+    def count_steps(self) -> Expr:
+        p, k, depth = self.product, self.k, self.product.engine.depth
+        if isinstance(self.depth, int) and p.all_steps % p.split == 0:
+            return p.steps
+        return k.let(
+            k.min(k.div(self.depth + depth - 1, depth) - self.first_step, p.steps), "steps"
+        )
 
     def emit(self, fetch_tiles: Fetch) -> None:
-        p, k, e = self.product, self.k, self.product.engine
-        steps = k.div(self.depth + e.depth - 1, e.depth) - self.first_step
-        steps = p.steps if isinstance(self.depth, int) and p.all_steps % p.split == 0 else steps
-        steps = k.let(k.min(steps, p.steps), "steps")
+        """All threads fetch and multiply, and meet at a barrier in each step."""
+        p, k, e, steps = self.product, self.k, self.product.engine, self.count_steps()
         tiles, stage_size = k.shared(p.layer.x.dtype), p.input_tile + p.weight_tile
         filling, reading = k.variable(0, "filling"), k.variable(0, "reading")
 
@@ -283,89 +340,54 @@ class Block:
                 fetch(step + p.ahead)
                 k.invoke(f"await_products<{e.in_flight}>")
         e.drain(k, sums)
-        if p.staged:
-            self._finish_staged(sums)
-        else:
-            for _, row, column, values in e.results(k, sums):
-                with self._output(row) as at:
-                    finish(k, self.written, at, self.group, self.first_column + column, values, 4)
+        self.finish(sums)
 
     def fetcher(self, weights: Memory) -> Fetch:
         """Of the layer's input, and of its packed weights."""
-        p, k, vector = self.product, self.k, widest(weights.dtype)
-        offsets, words = self._locate_rows()
+        p, k, vector, rows = (
+            self.product,
+            self.k,
+            widest(weights.dtype),
+            InputRows(self, self.k.thread),
+        )
 
         def fetch(step: Expr, stage: Memory) -> None:
-            self._fetch_inputs(step, stage, offsets, words)
-            source = weights + k.let((self.first_tile + step) * p.weight_tile)
+            rows.fetch(step, stage)
+            source = self.weight_tile(weights, step)
             with k.shared_out(p.weight_tile // vector) as (_, item):
                 to = stage + (p.input_tile + item * vector)
                 k.invoke("copy_async<16, false>", to, source + item * vector, True)
 
         return fetch
 
-    def _own_rows(self) -> Iterator[tuple[Expr, Expr]]:
-        """Emits a loop over the rows of the input tile that this thread loads."""
+    def weight_tile(self, weights: Memory, step: Expr) -> Memory:
+        p = self.product
+        return weights + self.k.let((self.weight_column * p.all_steps + step) * p.weight_tile)
+
+    def finish(self, sums: Memory) -> None:
+        if self.product.staged:
+            self._finish_staged(sums)
+            return
+        run = self.product.engine.run
+        for _, row, column, values in self._results(sums):
+            with self._output(row) as at:
+                column = self.first_column + column
+                finish(self.k, self.written, at, self.group, column, values, run)
+
+    def _results(self, sums: Memory) -> Iterator[tuple[Expr, Expr, Expr, Memory]]:
         p, k = self.product, self.k
-        at_once = p.engine.threads // p.lanes
-        with k.unrolled(p.passes) as turn:
-            yield turn, k.div(k.thread, p.lanes) + turn * at_once
-
-    def _locate_rows(self) -> tuple[Memory, Memory]:
-        """Each row's offset at its first tap, and its borders. Spare rows repeat the last."""
-        p, k, x = self.product, self.k, self.product.layer.x
-        offsets = k.array("int32", p.passes, name="offsets")
-        words = k.array(self.borders.dtype, p.passes, name="borders")
-        pairs = list(zip(self.walks, self.phases, strict=True))
-        for turn, row in self._own_rows():
-            flat = k.let(k.min(self.first_row + row, p.shape.rows - 1), "row")
-            if self.borders.bits:
-                n, *index = k.unravel(flat, self.row_extents)
-                starts = [
-                    k.let(i * axis.row_step + phase.shift, "start")
-                    for i, (axis, phase) in zip(index, pairs, strict=True)
-                ]
-                k.write(words, turn, self.borders.row(k, starts))
-                k.write(offsets, turn, x.at(n, self.group, 0, starts))
-            else:
-                steps = [axis.row_step * s for axis, s in zip(self.walks, x.spatial, strict=True)]
-                at = k.offset(flat, self.row_extents, [x.outer, *steps])
-                k.write(offsets, turn, at + x.at(0, self.group, 0, [f.shift for f in self.phases]))
-        return offsets, words
-
-    def _fetch_inputs(self, step: Expr, stage: Memory, offsets: Memory, words: Memory) -> None:
-        p, k, e, x = self.product, self.k, self.product.engine, self.product.layer.x
-        channels = p.layer.in_channels
-        own = k.mod(k.thread, p.lanes) * p.shape.vector
-        if channels % e.depth == 0:  # the whole block is at one tap
-            tap, exists = k.div(step, channels // e.depth), True
-            channel = k.mod(step, channels // e.depth) * e.depth + own
-        else:
-            depth = k.let(step * e.depth + own, "depth")
-            tap, channel, exists = (
-                k.div(depth, channels),
-                k.mod(depth, channels),
-                depth < self.depth,
-            )
-        index = split_tap(k, k.let(tap, "tap"), self.walks, self.phases)
-        moves = [u * axis.step for u, axis in zip(index, self.walks, strict=True)]
-        source = k.memory(x.name) + k.let(x.at(0, 0, channel, moves), "shift")
-        word = k.let(self.borders.tap(k, index), "tap_word")
-        copy = f"copy_async<{p.shape.vector * ITEM_BYTES[x.dtype]}, {str(p.through_l1).lower()}>"
-        for turn, row in self._own_rows():
-            inside = exists
-            if self.borders.bits:
-                inside = k.all(exists, self.borders.admits(k, k.read(words, turn) + word))
-            with k.when(p.input_rows * p.lanes % e.threads == 0 or row < p.input_rows):
-                to = stage + e.input_place(k, row, own)
-                k.invoke(copy, to, source + k.read(offsets, turn), inside)
+        if p.factors:  # before any store, which the compiler would not move these loads across
+            for _, _, column, values in p.engine.results(k, sums):
+                factors = p.factors(self, column)
+                with k.unrolled(p.engine.run) as i:
+                    k.write(values, i, k.read(values, i) * k.read(factors, i))
+        yield from p.engine.results(k, sums)
 
     @contextmanager
     def _output(self, row: Expr) -> Iterator[Expr]:
         """Where a row of the tile goes. The body is skipped if it goes nowhere."""
         p, k, y = self.product, self.k, self.written.y
-        flat = k.let(self.first_row + row, "row")
-        inside = [p.shape.rows % p.engine.rows == 0 or flat < p.shape.rows]
+        flat, inside = k.let(self.row_number(row), "row"), [self.has_row(row)]
         if p.shape.phases == 1 and self.row_extents[1:] == list(p.layer.out_size):
             at = position(k, y, flat, p.layer.batch, p.layer.out_size)
         else:
@@ -383,7 +405,7 @@ class Block:
         p, k, e, y = self.product, self.k, self.product.engine, self.written.y
         tile = k.shared("float32")
         k.barrier()
-        for part, row, column, values in e.results(k, sums):
+        for part, row, column, values in self._results(sums):
             k.copy(tile + ((part * e.rows + row) * p.sums_pitch + column), values, e.run)
         k.barrier()
         width = widest(y.dtype) if y.channel == 1 else 4
@@ -402,3 +424,73 @@ class Block:
             with self._output(row) as at:
                 column = self.first_column + vector * width
                 finish(k, self.written, at, self.group, column, total, width)
+
+
+class InputRows:
+    """The rows of a block's input tiles, as one of the threads that fetch them sees them."""
+
+    def __init__(self, block: Block, thread: Expr) -> None:
+        p, k = self.product, self.k = block.product, block.k
+        self.block, self.thread, self.borders = block, thread, Borders(block.walks)
+        self.offsets = k.array("int32", p.passes, name="offsets")
+        self.words = k.array(self.borders.dtype, p.passes, name="borders")
+        self._locate()
+
+    def _own_rows(self) -> Iterator[tuple[Expr, Expr]]:
+        """Emits a loop over the rows of the input tile that this thread loads."""
+        p, k = self.product, self.k
+        with k.unrolled(p.passes) as turn:
+            yield turn, k.div(self.thread, p.lanes) + turn * (p.fetchers // p.lanes)
+
+    def _locate(self) -> None:
+        """Each row's offset at its first tap, and its borders."""
+        k, block, x = self.k, self.block, self.product.layer.x
+        pairs = list(zip(block.walks, block.phases, strict=True))
+        for turn, row in self._own_rows():
+            flat = k.let(block.row_number(row), "row")
+            if self.borders.bits:
+                n, *index = k.unravel(flat, block.row_extents)
+                starts = [
+                    k.let(i * axis.row_step + phase.shift, "start")
+                    for i, (axis, phase) in zip(index, pairs, strict=True)
+                ]
+                k.write(self.words, turn, self.borders.row(k, starts))
+                k.write(self.offsets, turn, x.at(n, block.group, 0, starts))
+            else:
+                steps = [axis.row_step * s for axis, s in zip(block.walks, x.spatial, strict=True)]
+                at = k.offset(flat, block.row_extents, [x.outer, *steps])
+                shifts = [phase.shift for phase in block.phases]
+                k.write(self.offsets, turn, at + x.at(0, block.group, 0, shifts))
+
+    def fetch(self, step: Expr, stage: Memory) -> None:
+        """Start copying a step's input tile, as much of its depth at a time as the lanes take."""
+        p = self.product
+        span = p.lanes * p.shape.vector
+        spans = p.engine.depth // span
+        for i in range(spans):
+            self._fetch_span(step * spans + i, span, stage + i * span)
+
+    def _fetch_span(self, number: Expr, span: int, stage: Memory) -> None:
+        p, k, block, x = self.product, self.k, self.block, self.product.layer.x
+        channels = p.layer.in_channels
+        own = k.mod(self.thread, p.lanes) * p.shape.vector
+        if channels % span == 0:  # the whole block is at one tap
+            tap = k.div(number, channels // span)
+            channel = k.mod(number, channels // span) * span + own
+            exists = channels % p.engine.depth == 0 or number * span < block.depth
+        else:
+            depth = k.let(number * span + own, "depth")
+            tap, channel = k.div(depth, channels), k.mod(depth, channels)
+            exists = depth < block.depth
+        index = split_tap(k, k.let(tap, "tap"), block.walks, block.phases)
+        moves = [u * axis.step for u, axis in zip(index, block.walks, strict=True)]
+        source = k.memory(x.name) + k.let(x.at(0, 0, channel, moves), "shift")
+        word = k.let(self.borders.tap(k, index), "tap_word")
+        copy = f"copy_async<{p.shape.vector * ITEM_BYTES[x.dtype]}, {str(p.through_l1).lower()}>"
+        for turn, row in self._own_rows():
+            inside = exists
+            if self.borders.bits:
+                inside = k.all(exists, self.borders.admits(k, k.read(self.words, turn) + word))
+            with k.when(p.input_rows * p.lanes % p.fetchers == 0 or row < p.input_rows):
+                to = stage + p.engine.input_place(k, row, own)
+                k.invoke(copy, to, source + k.read(self.offsets, turn), inside)

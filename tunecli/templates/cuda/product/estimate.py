@@ -7,6 +7,7 @@ from tunecli.core.tensors import ITEM_BYTES
 from tunecli.templates.cuda.emit import cost
 from tunecli.templates.cuda.emit.frame import MOST_ELEMENTS
 from tunecli.templates.cuda.product.block import Product
+from tunecli.templates.cuda.product.relay import GROUP, RelayedProduct
 from tunecli.templates.tir import ceil_div
 
 STEP_INSTRUCTIONS = 34.1  # of each warp, besides its copies and arithmetic
@@ -22,16 +23,30 @@ BARRIER_CYCLES = 231.0
 COMMON_BYTES_PER_CYCLE = 58.0  # from L2 into each multiprocessor, when all are fetching
 FETCH_BYTES_PER_CYCLE = 60.5  # from L2 into one multiprocessor
 
+RELAY_LAUNCH_CYCLES = 3500.0
+RELAY_ARITHMETIC = 0.7
+RELAY_FETCH_CYCLES = 100.0
+RELAY_COPY_CYCLES = 20.0
+RELAY_STEP_CYCLES = 100.0
+RELAY_INSTRUCTION_CYCLES = 2.0
+RELAY_ISSUE = 1.2
+RELAY_LATENCY_CYCLES = 1000.0
+RELAY_BYTES_PER_CYCLE = 60.0
+RELAY_SHARED = 1.0
+RELAY_TILE_CYCLES = 400.0
+RELAY_FINISH_CYCLES = 5.0
+RELAY_COMMON_BYTES_PER_CYCLE = 45.0
+RELAY_MEMORY = 1.0
+RELAY_OVERLAP = 5.0
+
 
 def within_limits(p: Product, gpu: Gpu) -> bool:
-    e = p.engine
     return (
-        e.threads % max(32, p.lanes) == 0
-        and e.threads <= 512
-        and p.passes <= 16
-        and p.registers <= 255
+        p.fetchers % max(32, p.lanes) == 0
+        and p.threads <= 512
+        and p.fits_registers
         and p.shared_bytes <= gpu.shared_bytes
-        and cost.resident_blocks(gpu, e.threads, p.registers, p.shared_bytes) > 0
+        and cost.resident_blocks(gpu, p.threads, p.registers, p.shared_bytes) > 0
         and max(p.weights, p.partial_sums) < MOST_ELEMENTS
     )
 
@@ -42,16 +57,66 @@ def has_no_idle_part(p: Product) -> bool:
 
 def resident(p: Product, gpu: Gpu) -> int:
     """The blocks that a multiprocessor should hold: no more than the grid has for it."""
-    most = cost.resident_blocks(gpu, p.engine.threads, p.registers, p.shared_bytes)
+    most = cost.resident_blocks(gpu, p.threads, p.registers, p.shared_bytes)
     return min(most, ceil_div(p.blocks, gpu.multiprocessors))
 
 
 def product_model(p: Product, gpu: Gpu, packs: bool, other_bytes: int = 0) -> dict[str, float]:
     """`other_bytes` are touched by the call's other kernels."""
-    e, layer, item = p.engine, p.layer, ITEM_BYTES[p.layer.x.dtype]
-    warps, held = e.threads / 32, resident(p, gpu)
+    e, layer, item, held = p.engine, p.layer, ITEM_BYTES[p.layer.x.dtype], resident(p, gpu)
     share = math.prod(a.window.kernel / a.taps / a.phases for a in p.shape.walks)
     steps = max(1.0, p.steps * share)  # a block's, on average
+    x_bytes, y_bytes = cost.tensor_bytes(layer)
+    parts = 4 * p.partial_sums
+    scattered = layer.y.channel != 1 and p.shape.phases > 1
+    moved = x_bytes + p.weights * item + (parts or y_bytes * (cost.SCATTERED if scattered else 1))
+    live = x_bytes + p.weights * item + parts + y_bytes + other_bytes
+    launch_cycles = _relayed_cycles if isinstance(p, RelayedProduct) else _lockstep_cycles
+    cycles = launch_cycles(p, gpu, steps, cost.memory_cycles(gpu, moved, live))
+    if parts:
+        cycles += cost.copy_cycles(gpu, parts + y_bytes, live)
+    if packs:
+        cycles += cost.copy_cycles(gpu, 4 * p.weights * item, live)
+    padded = p.row_tiles * e.rows * p.column_tiles * e.columns * p.steps * p.split * e.depth
+    return {
+        "estimate_ms": cycles / cost.CYCLES_PER_MS,
+        "waves": p.blocks / gpu.multiprocessors / held,
+        "resident_warps": held * e.threads / 32,
+        "steps": steps,
+        "padding": padded / (p.shape.rows * layer.out_channels * p.shape.depth),
+        "intensity": e.rows * e.columns / (e.rows + e.columns),
+        "shared_bytes": p.shared_bytes,
+    }
+
+
+def _relayed_cycles(p: Product, gpu: Gpu, steps: float, memory: float) -> float:
+    e, item, taps = p.engine, ITEM_BYTES[p.layer.x.dtype], len(p.shape.shifts)
+    groups = e.threads / GROUP
+    arithmetic, shared = (taps * n for n in e.cycles(gpu.capability))
+    arithmetic *= RELAY_ARITHMETIC
+    sector = 1 if p.layer.x.channel == 1 else 32 // item
+    fetched = (p.input_rows * e.depth * sector**0.5 + p.weight_tile) * item
+    copies = p.passes * e.depth / (p.lanes * p.shape.vector)
+    fetching = RELAY_FETCH_CYCLES + RELAY_COPY_CYCLES * copies
+    own = RELAY_STEP_CYCLES + taps * e.instructions * RELAY_INSTRUCTION_CYCLES
+    if not e.in_flight:  # a group does nothing while its products run
+        own += arithmetic / groups
+    issue = RELAY_ISSUE * (groups * taps * e.instructions + 8 * copies)
+    arrival = (RELAY_LATENCY_CYCLES + fetched / RELAY_BYTES_PER_CYCLE) / max(
+        1, p.stages - 1 - e.in_flight
+    )
+    limits = arithmetic, RELAY_SHARED * (shared + fetched / 128), fetching, own, issue, arrival
+    step = sum(cycles**RELAY_OVERLAP for cycles in limits) ** (1 / RELAY_OVERLAP)
+    sums = e.rows * e.columns / e.threads
+    tile = steps * step + RELAY_TILE_CYCLES + RELAY_FINISH_CYCLES * sums * groups
+    common = p.blocks * steps * fetched / gpu.multiprocessors / RELAY_COMMON_BYTES_PER_CYCLE
+    totals = ceil_div(p.blocks, gpu.multiprocessors) * tile, RELAY_MEMORY * memory, common
+    return RELAY_LAUNCH_CYCLES + sum(c**RELAY_OVERLAP for c in totals) ** (1 / RELAY_OVERLAP)
+
+
+def _lockstep_cycles(p: Product, gpu: Gpu, steps: float, memory: float) -> float:
+    e, layer, item = p.engine, p.layer, ITEM_BYTES[p.layer.x.dtype]
+    warps, held = e.threads / 32, resident(p, gpu)
     arithmetic, shared = (len(p.shape.shifts) * n for n in e.cycles(gpu.capability))
 
     # One step. Strided channels cost a 32-byte sector for each element.
@@ -76,30 +141,8 @@ def product_model(p: Product, gpu: Gpu, packs: bool, other_bytes: int = 0) -> di
     ends = ROW_INSTRUCTIONS * (1 + p.passes * any(a.padded for a in p.shape.walks))
     ends += sums * (FINISH_INSTRUCTIONS + STAGED_INSTRUCTIONS * p.staged)
 
-    x_bytes, y_bytes = cost.tensor_bytes(layer)
-    parts = 4 * p.partial_sums
-    scattered = layer.y.channel != 1 and p.shape.phases > 1
-    moved = x_bytes + p.weights * item + (parts or y_bytes * (cost.SCATTERED if scattered else 1))
-    live = x_bytes + p.weights * item + parts + y_bytes + other_bytes
-    memory = max(
-        cost.memory_cycles(gpu, moved, live),
-        (p.blocks * steps * fetched + parts) / gpu.multiprocessors / COMMON_BYTES_PER_CYCLE,
-    )
+    common_bytes = p.blocks * steps * fetched + 4 * p.partial_sums
+    memory = max(memory, common_bytes / gpu.multiprocessors / COMMON_BYTES_PER_CYCLE)
     block_alone = steps * alone + ends * DEPENDENT_CYCLES + FIRST_STEP_CYCLES
-    cycles = cost.grid_cycles(
-        gpu, p.blocks, held, steps * busy + ends * warps / 4, block_alone, memory
-    )
-    if parts:
-        cycles += cost.copy_cycles(gpu, parts + y_bytes, live)
-    if packs:
-        cycles += cost.copy_cycles(gpu, 4 * p.weights * item, live)
-    padded = p.row_tiles * e.rows * p.column_tiles * e.columns * p.steps * p.split * e.depth
-    return {
-        "estimate_ms": cycles / cost.CYCLES_PER_MS,
-        "waves": p.blocks / gpu.multiprocessors / held,
-        "resident_warps": held * warps,
-        "steps": steps,
-        "padding": padded / (p.shape.rows * layer.out_channels * p.shape.depth),
-        "intensity": e.rows * e.columns / (e.rows + e.columns),
-        "shared_bytes": p.shared_bytes,
-    }
+    busy = steps * busy + ends * warps / 4
+    return cost.grid_cycles(gpu, p.blocks, held, busy, block_alone, memory)

@@ -25,8 +25,6 @@ class Scalar(Engine):
     thread_rows: int
     thread_columns: int
 
-    run = 4
-
     @classmethod
     def of(cls, c: Config) -> "Scalar":
         down, across, slices = c["threads_down"], c["threads_across"], c["slices"]

@@ -8,7 +8,7 @@ from typing import ClassVar
 from tunecli.core.machine import Gpu
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
-from tunecli.ops.conv.layer import Layer
+from tunecli.ops.conv.layer import Layer, Window
 from tunecli.templates.cuda.conv.method import Method, Task
 from tunecli.templates.cuda.emit import cost
 from tunecli.templates.cuda.emit.frame import Frame
@@ -47,9 +47,16 @@ class Implicit(Method):
     @abstractmethod
     def engine(self, layer: Layer, config: Config) -> Engine: ...
 
-    def _product(self, layer: Layer, shape: Shape, c: Config) -> Product:
-        engine = self.engine(layer, c)
-        return Product(layer, shape, engine, c["stages"], c["split"], c["through_l1"])
+    def product(self, layer: Layer, shape: Shape, config: Config) -> Product:
+        return Product(layer, shape, self.engine(layer, config), config)
+
+    def add_layer_knobs(self, space: Space, task: Task, tolerance: float) -> None:
+        """Those that apply only where the product is the whole layer."""
+
+    def can_slide(self, window: Window) -> bool:
+        return (
+            self.slides and window.stride == 1 and not window.transposed and 1 < window.reach <= 64
+        )
 
     def layer_space(self, task: Task, tolerance: float) -> Space:
         layer, gpu, dtype = task.layer, task.gpu, task.layer.x.dtype
@@ -61,20 +68,19 @@ class Implicit(Method):
         space.knob("repack", in_place + [n for n in (4, 8) if vector < n <= full])
         space.knob("through_l1", [False, True] if layer.taps > 1 else [False])
         space.knob("split", [n for n in _SPLITS if n == 1 or 32 * n <= Shape.of(layer).depth])
-        last = layer.windows[-1]
-        slides = self.slides and last.stride == 1 and not last.transposed and 1 < last.reach <= 64
-        space.knob("slide", [False, True] if slides else [False])
+        space.knob("slide", [False, True] if self.can_slide(layer.windows[-1]) else [False])
         space.couple("split", "stages", "slide")
         space.also_start(slide=True)
         space.also_start(repack=full)
         space.also_start(split=8)
+        self.add_layer_knobs(space, task, tolerance)
 
         @cache
         def read(multiple: int, slide: bool) -> tuple[Layer, Shape]:
             source = repacked(layer, multiple) if multiple else layer
             return source, Shape.of(source, slide)
 
-        product = remembered(lambda c: self._product(*read(c["repack"], c["slide"]), c))
+        product = remembered(lambda c: self.product(*read(c["repack"], c["slide"]), c))
         constrain(space, gpu, product)
 
         def model(c: Config) -> dict[str, float]:
@@ -91,5 +97,5 @@ class Implicit(Method):
         layer = task.layer
         if config["repack"]:
             layer = emit_repack(frame, layer, config["repack"])
-        product = self._product(layer, Shape.of(layer, config["slide"]), config)
+        product = self.product(layer, Shape.of(layer, config["slide"]), config)
         product.emit(frame, plain_weight(task.layer), resident(product, task.gpu))

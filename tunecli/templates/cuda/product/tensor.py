@@ -4,6 +4,7 @@ Both operands lie in shared memory in rows of 64 values, whose eight 16-byte pie
 by the row's number. Eight rows of one piece then cover all the banks, as both instructions need.
 """
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,8 +13,10 @@ from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit import ptx
 from tunecli.templates.cuda.emit.frame import Launch
-from tunecli.templates.cuda.product.block import Engine
+from tunecli.templates.cuda.emit.views import widest
+from tunecli.templates.cuda.product.block import Engine, Product, Shape
 from tunecli.templates.cuda.product.implicit import Implicit
+from tunecli.templates.cuda.product.relay import RelayedProduct
 from tunecli.templates.tir import Expr, Memory, round_up
 
 DEPTH = 64
@@ -29,7 +32,9 @@ class TensorCores(Engine):
     down: int
     across: int
 
-    run = 2
+    @property
+    def run(self) -> int:
+        return 2
 
     @property
     def pitch(self) -> int:
@@ -104,7 +109,9 @@ class WarpProducts(TensorCores):
 class GroupProducts(TensorCores):
     """`wgmma`: four warps multiply 64 rows straight from shared memory, in the background."""
 
-    in_flight = 1
+    @property
+    def in_flight(self) -> int:
+        return 1
 
     @property
     def registers(self) -> int:
@@ -147,6 +154,41 @@ class GroupProducts(TensorCores):
     def drain(self, k: Launch, sums: Memory) -> None:
         k.invoke("await_products<0>")
         self._pin(k, sums)
+
+
+@dataclass(frozen=True)
+class RelayedGroupProducts(GroupProducts):
+    """Packing permutes the columns, so that a thread's sums are whole vectors of the output."""
+
+    vector: int
+
+    @property
+    def run(self) -> int:
+        return self.vector
+
+    def weight_index(self, k: Launch, place: Expr) -> tuple[Expr, Expr]:
+        depth, column = super().weight_index(k, place)
+        outer, pair, lane, odd = k.unravel(column, [self.across, self.run // 2, 4, 2])
+        return depth, (4 * outer + lane) * self.run + 2 * pair + odd
+
+    def multiply(
+        self, k: Launch, sums: Memory, inputs: Memory, weights: Memory, shifts: range
+    ) -> None:
+        k.invoke("publish_shared")
+        super().multiply(k, sums, inputs, weights, shifts)
+        k.invoke(f"await_products<{self.in_flight}>")
+
+    def results(self, k: Launch, sums: Memory) -> Iterator[tuple[Expr, Expr, Expr, Memory]]:
+        y, lane = k.unravel(k.mod(k.thread, 32), [8, 4])
+        with k.unrolled(self.down) as i, k.unrolled(2) as half:
+            row, values = self.corner(k, i)[0] + 8 * half + y, k.floats(self.run)
+            with k.unrolled(self.columns // (4 * self.run)) as outer:
+                first = sums + (4 * i * self.across + 2 * self.run * outer + 2 * half)
+                with k.unrolled(self.run) as v:
+                    k.write(values, v, k.read(first, v // 2 * 4 + v % 2))
+                yield 0, row, (4 * outer + lane) * self.run, values
+                with k.unrolled(self.run) as v:  # the caller may have scaled them
+                    k.write(first, v // 2 * 4 + v % 2, k.read(values, v))
 
 
 class Mma(Implicit):
@@ -192,4 +234,20 @@ class Wgmma(Implicit):
     def engine(self, layer: Layer, c: Config) -> Engine:
         rows, threads = c["groups"] * c["group_rows"], 128 * c["groups"]
         fragments = c["group_rows"] // 64, c["columns"] // 8
-        return GroupProducts(rows, c["columns"], DEPTH, threads, 1, layer.x.dtype, *fragments)
+        block = rows, c["columns"], DEPTH, threads, 1, layer.x.dtype
+        if c.get("relay"):
+            vector = math.gcd(widest(layer.y.dtype), c["columns"] // 4)
+            return RelayedGroupProducts(*block, *fragments, vector)
+        return GroupProducts(*block, *fragments)
+
+    def add_layer_knobs(self, space: Space, task: Task, tolerance: float) -> None:
+        space.knob("relay", [False, True])
+        space.knob("stages", [2, 3, 4, 5, 6, 8], 3)
+        space.require("a stage is left to fill", lambda c: c["relay"] or c["stages"] > 2)
+        space.require("a relay has up to three groups", lambda c: not c["relay"] or c["groups"] < 4)
+        space.prefer(lambda c: not c["relay"])  # it has not been timed
+        space.also_start(relay=True, groups=2, slide=True)
+
+    def product(self, layer: Layer, shape: Shape, config: Config) -> Product:
+        kind = RelayedProduct if config["relay"] else Product
+        return kind(layer, shape, self.engine(layer, config), config)

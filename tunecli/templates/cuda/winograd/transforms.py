@@ -16,6 +16,7 @@ from tunecli.core.machine import Gpu
 from tunecli.templates.bilinear import apply_matrix
 from tunecli.templates.cuda.emit import cost
 from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.side import SideJob
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 
 VECTOR = 4
@@ -65,7 +66,7 @@ class Transform:
         return 32 + 8 * ceil_div(VECTOR * max(sum(matrix.shape) for matrix in self.matrices), 12)
 
     def resident(self, gpu: Gpu) -> int:
-        if not 16 < self.threads <= 1024:
+        if not 32 <= self.threads <= 1024:
             return 0
         return cost.resident_blocks(gpu, self.threads, self._registers, self.shared_bytes)
 
@@ -80,27 +81,26 @@ class Transform:
         return cost.grid_cycles(gpu, self.blocks, self.resident(gpu), issued / 4, alone, memory)
 
     @contextmanager
-    def launch(self, frame: Frame, name: str) -> Iterator[tuple[Launch, list[Expr]]]:
-        """Gives the thread's column. Spare threads repeat the last, and write nothing."""
-        with frame.launch(name, self.blocks, self.threads, shared_bytes=self.shared_bytes) as k:
-            column = k.min(self._column(k), math.prod(self.extents) - 1)
-            yield k, k.unravel(k.let(column, "column"), self.extents)
+    def launch(
+        self, frame: Frame, name: str, side: SideJob
+    ) -> Iterator[tuple[Launch, list[Expr], Expr]]:
+        """Gives the thread's column, and whether it is wanted. Spare threads repeat the last."""
+        count = math.prod(self.extents)
+        with side.beside(frame, name, self.blocks, self.threads, self.shared_bytes) as (k, block):
+            column = k.let(block * self.width + k.mod(k.thread, self.width), "column")
+            wanted = count % self.width == 0 or column < count
+            yield k, k.unravel(k.let(k.min(column, count - 1)), self.extents), wanted
 
-    def _column(self, k: Launch) -> Expr:
-        return k.block_index * self.width + k.mod(k.thread, self.width)
-
-    def emit(self, k: Launch, read: Read, write: Write) -> None:
+    def emit(self, k: Launch, read: Read, write: Write, wanted: Expr) -> None:
         tile = k.shared("float32") if self.shared_bytes else None
         line, lane = k.unravel(k.thread, [self.threads // self.width, self.width])
-        columns = math.prod(self.extents)
         k.await_inputs()
         for d, (matrix, others) in enumerate(zip(self.matrices, self._lines, strict=True)):
             last = d == len(self.matrices) - 1
             if d:
                 k.barrier()
             busy = math.prod(others) * self.width == self.threads or line < math.prod(others)
-            wanted = not last or columns % self.width == 0 or self._column(k) < columns
-            with k.when(k.all(busy, wanted)):
+            with k.when(k.all(busy, not last or wanted)):
                 around = k.unravel(line, others)
 
                 def index(j: Expr, around: Index = around, d: int = d) -> Index:

@@ -1,0 +1,197 @@
+"""What the engines share that multiply float32 on Hopper's tensor cores.
+
+    for each step:
+        load the inputs into registers, and turn them into operands for the tensor cores
+        multiply those by the weights' lines in shared memory, starting from zero
+        add the result to the sums in ordinary float32
+
+The tensor cores cut their sums short instead of rounding them, and that bias would grow with the
+length of the sum. So each step starts from zero, and ends with its largest terms.
+"""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tunecli.core.space import Config, Space
+from tunecli.ops.conv.layer import Layer
+from tunecli.templates.cuda.emit import ptx
+from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.product.block import Engine, Shape
+from tunecli.templates.cuda.product.relay import RelayedProduct
+from tunecli.templates.cuda.product.tensor import WGMMA_PER_CYCLE
+from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
+
+LINE = 32  # words that a column has in a line of weights: 128 bytes, which is what wgmma swizzles
+_MOST_COLUMNS = 192  # a thread holds two sums for every other one
+
+
+class Term(NamedTuple):
+    """One instruction of the tensor cores. Its operands are counted in quarters of a line."""
+
+    dtype: str
+    inputs: int
+    weights: int
+
+
+@dataclass(frozen=True)
+class HeldRows(Engine):
+    """A thread has two rows. Of these it holds eight inputs in every 32, and the sums of four
+    neighbouring columns in every sixteen.
+
+    Its array of sums goes on with those of the step in flight, and that step's two factors.
+    """
+
+    halves: int  # of each operand
+    overlap: bool
+
+    @property
+    def in_flight(self) -> int:
+        return int(self.overlap)
+
+    @property
+    @abstractmethod
+    def terms(self) -> Sequence[Term]: ...
+
+    @abstractmethod
+    def convert(self, k: Launch, inputs: Memory, row: Expr, words: Memory, header: Memory) -> Expr:
+        """Write a row's operands to every other of the words. Gives the factor for its sums."""
+
+    @property
+    def header(self) -> int:
+        """Words in a weight tile before its lines."""
+        return 0
+
+    @property
+    def lines(self) -> int:
+        """Of weights, for one step and tap."""
+        return ceil_div(max(term.weights for term in self.terms) + 1, 4)
+
+    @property
+    def pitch(self) -> int:
+        return self.depth + 4  # neighbouring rows start in different banks
+
+    @property
+    def registers(self) -> int:
+        return self.columns + 16 * self.lines * self.overlap + max(16 * self.lines, self.depth // 2)
+
+    @property
+    def _count(self) -> int:
+        return self.columns // 2
+
+    def cycles(self, capability: int) -> tuple[float, float]:
+        products = len(self.terms) * self.rows * self.columns * 16
+        loaded = products / 64 * 2 + self.rows * self.depth * 4
+        return products / WGMMA_PER_CYCLE, loaded / 128
+
+    def word_index(self, k: Launch, place: Expr) -> tuple[Expr, Expr, Expr]:
+        """A word of a line meets word j of one of the four lanes that share a row.
+
+        Gives that lane, j and the column.
+        """
+        extents = [self.columns // 16, 2, 4, 2, 8, 4]
+        sixteen, pair, owner, odd, piece, lane = k.unravel(place, extents)
+        j = k.let(k.index(piece) ^ (2 * owner + odd))
+        return lane, j, k.let(16 * sixteen + 4 * owner + 2 * pair + odd, "column")
+
+    def start(self, k: Launch) -> Memory:
+        for term in self.terms:
+            k.frame.prelude[ptx.wgmma_from_registers(term.dtype, self.columns)] = None
+        sums = k.zeros(2 * self._count + 2)
+        self._pin(k, sums)
+        return sums
+
+    def _pin(self, k: Launch, sums: Memory) -> None:
+        with k.unrolled(self._count) as i:
+            k.invoke("pin", sums + (self._count + i))
+
+    def _seat(self, k: Launch) -> tuple[Expr, Expr]:
+        """The first of the thread's rows, and its place among the four lanes that share them."""
+        warp, row, lane = k.unravel(k.thread, [self.threads // 32, 8, 4])
+        return 16 * warp + row, lane
+
+    def own_values(self, k: Launch, first: Memory) -> Memory:
+        """The thread's eight in every 32 of a step."""
+        values = k.floats(self.depth // 4)
+        with k.unrolled(self.depth // LINE) as i:
+            k.copy(values + 8 * i, first + LINE * i, 8)
+        return values
+
+    def multiply(
+        self, k: Launch, sums: Memory, inputs: Memory, weights: Memory, shifts: range
+    ) -> None:
+        first_row, lane = self._seat(k)
+        inputs += k.let(first_row * self.pitch + 8 * lane, "inputs")
+        step_sums, step_factors = sums + self._count, sums + 2 * self._count
+        count = 16 * self.lines
+        with k.unrolled(len(shifts)) as t:
+            words, factors = k.array("uint32", count, name="words"), k.floats(2, "factors")
+            with k.unrolled(2) as row:
+                own = self.own_values(k, inputs + (t * shifts.step + 8 * row) * self.pitch)
+                k.write(factors, row, self.convert(k, own, row, words + row, weights + 8 * lane))
+            if self.overlap:
+                k.invoke("keep_order")
+                self._add_step(k, sums)
+            # The last step read its words until now.
+            read = k.array("uint32", count, name="read")
+            with k.unrolled(count) as i:
+                k.invoke("hand_over", read + i, k.read(words, i))
+            with k.unrolled(2) as i:
+                k.write(step_factors, i, k.read(factors, i))
+            self._pin(k, sums)
+            k.invoke("begin_products")
+            for n, term in enumerate(self.terms):
+                line, quarter = divmod(term.weights, 4)
+                b_on = (t * self.lines + line) * self.columns * 2 * LINE + 16 * quarter
+                operands = read + 4 * term.inputs, weights + self.header, b_on, int(n > 0)
+                k.invoke(f"wgmma_held_{term.dtype}<{self.columns}>", step_sums, *operands)
+            k.invoke("commit_products")
+            if not self.overlap:
+                self._add_step(k, sums)
+
+    def drain(self, k: Launch, sums: Memory) -> None:
+        if self.overlap:
+            self._add_step(k, sums)
+
+    def _add_step(self, k: Launch, sums: Memory) -> None:
+        k.invoke("await_products<0>")
+        self._pin(k, sums)
+        with k.unrolled(self._count) as i:
+            sixteen, pair, row, odd = i // 8, i // 4 % 2, i // 2 % 2, i % 2
+            at = row * (self._count // 2) + 4 * sixteen + 2 * pair + odd
+            factor = k.read(sums, 2 * self._count + row)
+            k.add_product(sums, at, k.read(sums, self._count + i), factor)
+
+    def results(self, k: Launch, sums: Memory) -> Iterator[tuple[Expr, Expr, Expr, Memory]]:
+        first_row, lane = self._seat(k)
+        with k.unrolled(2) as row, k.unrolled(self.columns // 16) as j:
+            own = sums + (row * (self._count // 2) + 4 * j)
+            yield 0, first_row + 8 * row, 16 * j + 4 * lane, own
+
+
+class HeldProduct(RelayedProduct):
+    engine: HeldRows
+
+    def __init__(self, layer: Layer, shape: Shape, engine: HeldRows, config: Config) -> None:
+        super().__init__(layer, shape, engine, config)
+        # The weights' lines start where the swizzle does, which repeats after eight of them.
+        self.input_tile = round_up(self.input_tile + engine.header, 8 * LINE) - engine.header
+        self.weight_tile = engine.header + len(shape.shifts) * engine.lines * engine.columns * LINE
+
+
+def add_held_knobs(space: Space, layer: Layer) -> None:
+    even = [round_up(ceil_div(layer.out_channels, n), 16) for n in (1, 2, 3, 4)]
+    widths = {n for n in (16, 32, 64, 96, 128, *even) if n <= min(_MOST_COLUMNS, even[0])}
+    space.untimed = True
+    space.knob("columns", sorted(widths), 64)
+    space.knob("groups", [1, 2, 3], 2)
+    space.knob("halves", [2, 1])
+    space.knob("stages", [2, 3, 4, 5, 6, 8], 4)
+    space.knob("overlap", [False, True])
+    space.couple("columns", "groups", "stages")
+
+
+def block_of(c: Config, depth: int) -> tuple:
+    """The fields of `HeldRows`."""
+    return 64 * c["groups"], c["columns"], depth, 128 * c["groups"], 1, c["halves"], c["overlap"]
