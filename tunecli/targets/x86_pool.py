@@ -1,8 +1,8 @@
 """The thread pool's native code. `runtime/pool.py` has its memory, and docs/threads.md its aims.
 
-`call` wraps a kernel or a whole model, and takes the pool for it unless another caller has it. Each
-parallel loop inside then comes to `launch`:
+`call` wraps a kernel or a whole model. Each parallel loop inside then comes to `launch`:
 
+    take the pool for the rest of the call; while another caller has it, work alone
     leave a task on each worker's desk, and wake those that sleep
     run task 0
     take back each task that no worker has started, and run it
@@ -53,7 +53,7 @@ class Call(ctypes.Structure):
 
     _fields_ = tuple(
         (name, ctypes.c_int64)
-        for name in "function arguments count result status threads desks inside_ns".split()
+        for name in "function arguments count result status wanted threads desks inside_ns".split()
     )
 
 
@@ -196,6 +196,7 @@ def _launch(f: PoolFunction) -> Expr:
         if not ours:  # someone else in this process uses TVM
             status.value = f.system("call_at", f.pool.tvm_launch, function, closure, wanted)
             continue
+        _take_pool(f, call)
         threads, desks = call.threads, call.desks
         with f.when(f.all(threads > 1, desks == f.pool.at("desks"))):
             _take_seat(f)
@@ -217,6 +218,13 @@ def _launch(f: PoolFunction) -> Expr:
                 f.c_call("TVMFFIObjectDecRef", error)
                 desk.error, status.value = 0, -1
     return status.value
+
+
+def _take_pool(f: PoolFunction, call: Record) -> None:
+    """A call has the pool if it has more than one thread."""
+    with f.when(call.threads < call.wanted), f.when(f.pool.busy == 0):
+        with f.when(f.system("exchange", f.pool.at("busy"), 1) == 0):
+            call.threads = call.wanted
 
 
 def _take_seat(f: PoolFunction) -> None:
@@ -271,19 +279,18 @@ def _call(f: PoolFunction) -> Expr:
     pool, call = f.pool, Record(f, Call, f.stack(ctypes.sizeof(Call)))
     call.function, call.result = function, result
     call.arguments, call.count = arguments + 3 * _ANY_BYTES, count - 3
-    has_pool, started = f.variable(False), f.variable(0)
-    with f.when(threads > 1):
-        has_pool.value = f.system("exchange", pool.at("busy"), 1) < 1
-    with f.when(f.all(has_pool.value, on_team > 0)):
+    call.wanted, call.threads, call.desks = f.min(threads, pool.size), 1, pool.at("desks")
+    started = f.variable(0)
+    with f.when(on_team > 0):
         started.value = f.now_ns()
-    call.threads = f.select(has_pool.value, f.min(threads, pool.size), 1)
-    for trusted in f.branches(started.value > pool.distrust_until_ns):
+        with f.when(started.value > pool.distrust_until_ns):
+            _take_pool(f, call)
+    for trusted in f.branches(call.threads > 1):
         if trusted:
             _call_on_team(f, call, started.value)
         else:
-            call.desks = pool.at("desks")
             _enter(f, call)
-    with f.when(has_pool.value):
+    with f.when(call.threads > 1):
         pool.busy = 0
     return call.status
 
