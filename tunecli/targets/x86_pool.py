@@ -31,7 +31,7 @@ _SPIN_BETWEEN_CALLS_NS = 100_000
 _SPIN_WITHIN_CALL_NS = 1_000_000
 _PATIENCE_NS = 15_000  # between two checks that an awaited worker still runs
 _LATE_NS = 500_000  # OpenMP's barriers take this long only if a thread has lost its core
-_DISTRUST = 30  # times as long as the team was late, it is then left alone
+_DISTRUST = 20  # times as long as the team was late, it is then left alone
 _MOST_DISTRUST_NS = 1_000_000_000
 
 _CLOCK_MONOTONIC = 1
@@ -125,6 +125,21 @@ class PoolFunction(SystemEmitter):
 
     def set_affinity(self, desk: Record, cpus: Expr) -> None:
         self.c_call("pthread_setaffinity_np", desk.thread, _SET_BYTES, cpus)
+
+    @contextlib.contextmanager
+    def moved(self, desk: Record, cpus: Expr) -> Iterator[None]:
+        """Meanwhile the desk's thread keeps to these CPUs."""
+        own = self.stack(_SET_BYTES)
+        known = self.c_call("pthread_getaffinity_np", desk.thread, _SET_BYTES, own) == 0
+        with self.when(known):
+            self.set_affinity(desk, cpus)
+        yield
+        with self.when(known):
+            self.set_affinity(desk, own)
+
+    def seat_here(self) -> Expr:
+        cpu = self.c_call("sched_getcpu") & (MOST_CPUS - 1)
+        return self.system("load", self.pool.at("seat_of_cpu") + 8 * cpu)
 
     def run_task(self, function: Expr, number: Expr, tasks: Expr, closure: Expr) -> Expr:
         """Gives its status, which is 0 or else -1."""
@@ -229,8 +244,7 @@ def _take_pool(f: PoolFunction, call: Record) -> None:
 
 def _take_seat(f: PoolFunction) -> None:
     """If the caller has come to a worker's CPUs, that worker gets those that the caller left."""
-    pool, cpu = f.pool, f.c_call("sched_getcpu") & (MOST_CPUS - 1)
-    seat, left = f.system("load", pool.at("seat_of_cpu") + 8 * cpu), pool.callers_seat
+    pool, seat, left = f.pool, f.seat_here(), f.pool.callers_seat
     with f.when(seat != left):
         pool.callers_seat = seat
         with f.each_desk(pool.at("desks"), pool.size) as desk, f.when(desk.seat == seat):
@@ -254,20 +268,11 @@ def _await(f: PoolFunction, desk: Record) -> None:
 
 
 def _lend_core(f: PoolFunction, desk: Record) -> None:
-    own, here, cpu = (
-        f.stack(_SET_BYTES),
-        f.array("int64", _SET_BYTES // 8),
-        f.c_call("sched_getcpu"),
-    )
+    here, cpu = f.array("int64", _SET_BYTES // 8), f.c_call("sched_getcpu")
     with f.loop(_SET_BYTES // 8) as word:
         f.write(here, word, f.select(word == cpu >> 6, f.index(1) << (cpu & 63), 0))
-    known = f.c_call("pthread_getaffinity_np", desk.thread, _SET_BYTES, own) == 0
-    with f.when(known):
-        f.set_affinity(desk, f.address(here))
-    with f.repeat(lambda: desk.state == BORROWING):
+    with f.moved(desk, f.address(here)), f.repeat(lambda: desk.state == BORROWING):
         f.futex(desk.at("state"), _FUTEX_WAIT, BORROWING)
-    with f.when(known):
-        f.set_affinity(desk, own)
 
 
 def _call(f: PoolFunction) -> Expr:
@@ -309,7 +314,8 @@ def _call_on_team(f: PoolFunction, call: Record, started: Expr) -> None:
     call.desks = pool.at("team_desks")
     with f.loop(1, call.threads) as number:
         desk = f.desk(call.desks, number)
-        desk.state, desk.number = EMPTY, number
+        desk.state, desk.number, desk.thread = EMPTY, number, 0
+    _take_seat(f)
     # The whole team, since OpenMP would end the threads that a smaller one leaves out.
     f.system("call_at", pool.gomp_parallel, f.symbol("tunecli_member"), call.address, 0, 0)
     now = f.now_ns()
@@ -323,14 +329,26 @@ def _member(f: PoolFunction) -> Expr:
     number = f.system("call_at", f.pool.omp_get_thread_num)
     with f.when(number == 0):
         started = f.now_ns()
+        with f.each_desk(call.desks, call.threads) as desk:
+            with f.when(desk.thread == 0), f.when(f.now_ns() - started < _PATIENCE_NS):
+                f.poll(lambda: desk.thread == 0)
+                with f.when(desk.thread == 0):
+                    f.c_call("sched_yield")  # it may have been woken on this very core
         _enter(f, call)
         with f.each_desk(call.desks, call.threads) as desk:
             f.system("exchange", desk.at("state"), DISMISSED)
             f.wake(desk)
         call.inside_ns = f.now_ns() - started
+        with f.each_desk(call.desks, call.threads) as desk, f.repeat(lambda: desk.thread == 0):
+            f.c_call("sched_yield")
     with f.when(f.all(number > 0, number < call.threads)):
         desk = f.desk(call.desks, number)
         desk.thread = f.c_call("pthread_self", returns="int64")
+        with f.when(f.seat_here() == f.pool.callers_seat):
+            # OpenMP's threads spin without yielding, so two on one core stall each other.
+            seat = f.desk(f.pool.at("desks"), number).seat
+            with f.moved(desk, f.pool.at("seats") + seat * _SET_BYTES):
+                pass
         f.c_call("tunecli_work", desk.address)
     return 0
 
