@@ -135,6 +135,18 @@ def test_torchs_thread_count_is_obeyed_and_its_own_threads_do_the_work(conv, cou
 
 
 @needs_two_cores
+def test_a_team_that_is_smaller_than_torch_says_still_finishes(conv, monkeypatch):
+    torch = pytest.importorskip("torch")
+    before, pool.state.distrust_until_ns = torch.get_num_threads(), 0
+    torch.set_num_threads(1)  # as OMP_DYNAMIC or OMP_THREAD_LIMIT would
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    try:
+        assert (conv(torch.from_numpy(ONES)) == 32).all()
+    finally:
+        torch.set_num_threads(before)
+
+
+@needs_two_cores
 def test_an_old_export_gets_the_pool_and_a_forked_child_can_exit():
     script = """
 import os, sys, numpy as np, tunecli

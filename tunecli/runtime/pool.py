@@ -8,15 +8,15 @@ import ctypes
 import os
 import signal
 import threading
+import zlib
 from ctypes import c_int64
 from typing import Any
 
 from tunecli.core.machine import physical_cores, usable_cpus
 
-# Raise the number when the structures below change: older exports then get a pool built afresh.
-ENTRY = "tunecli_pool_1"
 MOST_THREADS = 256
 MOST_CPUS = 1024  # as in the C library's cpu_set_t
+OPENMP_FUNCTIONS = "GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"
 CpuSet = ctypes.c_uint8 * (MOST_CPUS // 8)
 
 
@@ -28,8 +28,7 @@ class Desk(ctypes.Structure):
     """Where the caller leaves a task for one worker. It fills two cache lines."""
 
     _fields_ = (
-        *_words("state function closure tasks float_mode error asleep"),
-        ("_rest_of_line", c_int64),
+        *_words("state function closure tasks float_mode error asleep arrival"),
         *_words("number thread seat"),  # the task's number, the worker's pthread, where it runs
         ("_rest_of_second_line", c_int64 * 5),
     )
@@ -41,13 +40,18 @@ class State(ctypes.Structure):
         ("team_desks", Desk * MOST_THREADS),  # of torch's OpenMP threads
         ("seats", CpuSet * MOST_THREADS),  # the CPUs, shared out so that no two threads meet
         ("seat_of_cpu", c_int64 * MOST_CPUS),
-        *_words("busy distrust_until_ns"),
+        *_words("busy distrust_until_ns"),  # `busy` is 0, or the address of the desks in use
         ("_rest_of_lines", c_int64 * 14),  # each call writes the above, and only reads the below
         *_words("size callers_seat call_key"),
         *_words("launch work"),  # the addresses of two of the pool's functions
-        *_words("tvm_launch gomp_parallel omp_get_thread_num"),  # and of other libraries'
+        *_words("tvm_launch"),  # and of other libraries'
+        *_words(" ".join(OPENMP_FUNCTIONS)),
     )
 
+
+# The native code is named for the memory that it expects, so another version's is never taken.
+_LAYOUT = [(name, getattr(s, name).offset) for s in (Desk, State) for name, *_ in s._fields_]
+ENTRY = f"tunecli_pool_{zlib.crc32(repr(_LAYOUT).encode()):08x}"
 
 _libc = ctypes.CDLL(None)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tunecli.runtime.memory import allocate
-from tunecli.runtime.pool import address_of, pool
+from tunecli.runtime.pool import OPENMP_FUNCTIONS, address_of, pool
 
 _CALLS_TO_SETTLE = 16
 _FORKED_WITHOUT_EXEC = 0x40  # among a process's flags in /proc
@@ -78,8 +78,8 @@ def _find_openmp() -> bool:
     library = ctypes.CDLL(torch._C.__file__)  # finds the runtime that torch itself uses
     try:
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
-        pool.state.gomp_parallel = address_of(library.GOMP_parallel)
-        pool.state.omp_get_thread_num = address_of(library.omp_get_thread_num)
+        for name in OPENMP_FUNCTIONS:
+            setattr(pool.state, name, address_of(getattr(library, name)))
     except (OSError, AttributeError):
         return False
     return torch.backends.openmp.is_available() and not flags & _FORKED_WITHOUT_EXEC

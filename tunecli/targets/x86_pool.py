@@ -25,13 +25,15 @@ from tunecli.templates.tir import Expr
 from tunecli.templates.x86.emit.system import SystemEmitter
 
 EMPTY, POSTED, RUNNING, BORROWING, DISMISSED = range(5)  # BORROWING runs on the caller's core
+ABSENT, AWAITED, ARRIVED = range(3)  # a member of torch's team
 
 _POLLS = 256  # between two looks at the clock: some 5 to 10 µs
 _SPIN_BETWEEN_CALLS_NS = 100_000
-_SPIN_WITHIN_CALL_NS = 1_000_000
-_PATIENCE_NS = 15_000  # between two checks that an awaited worker still runs
+_SPIN_WITHIN_CALL_NS = 500_000
+_PATIENCE_NS = 15_000  # before a thread that waits makes a system call, and between two
 _LATE_NS = 500_000  # OpenMP's barriers take this long only if a thread has lost its core
 _DISTRUST = 20  # times as long as the team was late, it is then left alone
+_FORGIVEN_NS = 250_000_000  # of that, after a good spell: a stray hiccup is no neighbour
 _MOST_DISTRUST_NS = 1_000_000_000
 
 _CLOCK_MONOTONIC = 1
@@ -165,6 +167,7 @@ def _serve(f: PoolFunction, desk: Record) -> None:
     """A worker's life. It ends only for a member of torch's team."""
     own_mode = f.stack(8)
     f.system("read_float_mode", own_mode)
+    crew = f.let(desk.address - desk.number * ctypes.sizeof(Desk))  # the first desk of its row
     idle_since = f.variable(0)  # 0 until the clock is first read
     with f.repeat(lambda: desk.state < DISMISSED):
         f.poll(lambda: desk.state == EMPTY)
@@ -176,14 +179,13 @@ def _serve(f: PoolFunction, desk: Record) -> None:
                 continue
             now = f.now_ns()
             idle_since.value = f.select(idle_since.value > 0, idle_since.value, now)
-            most = f.select(f.pool.busy > 0, _SPIN_WITHIN_CALL_NS, _SPIN_BETWEEN_CALLS_NS)
-            for tired in f.branches(now - idle_since.value > most):
-                if tired:
-                    f.sleep(desk)
-                    idle_since.value = 0
-                else:
-                    with f.when(desk.state == EMPTY):
-                        f.c_call("sched_yield")  # to whoever has real work for this core
+            idle, needed = f.let(now - idle_since.value), f.let(f.all(f.pool.busy == crew))
+            # Within a call it never yields: another process would keep the core for milliseconds.
+            with f.when(f.all(f.tirx.Not(needed), idle > _PATIENCE_NS)):
+                f.c_call("sched_yield")
+            with f.when(idle > f.select(needed, _SPIN_WITHIN_CALL_NS, _SPIN_BETWEEN_CALLS_NS)):
+                f.sleep(desk)
+                idle_since.value = 0
     f.system("write_float_mode", own_mode)
 
 
@@ -238,7 +240,7 @@ def _launch(f: PoolFunction) -> Expr:
 def _take_pool(f: PoolFunction, call: Record) -> None:
     """A call has the pool if it has more than one thread."""
     with f.when(call.threads < call.wanted), f.when(f.pool.busy == 0):
-        with f.when(f.system("exchange", f.pool.at("busy"), 1) == 0):
+        with f.when(f.system("compare_exchange", f.pool.at("busy"), 0, call.desks) == 0):
             call.threads = call.wanted
 
 
@@ -311,16 +313,17 @@ def _enter(f: PoolFunction, call: Record) -> None:
 def _call_on_team(f: PoolFunction, call: Record, started: Expr) -> None:
     """One OpenMP region for the whole call. Its barriers wait for all, running or not."""
     pool = f.pool
-    call.desks = pool.at("team_desks")
+    pool.busy = call.desks = pool.at("team_desks")
     with f.loop(1, call.threads) as number:
         desk = f.desk(call.desks, number)
-        desk.state, desk.number, desk.thread = EMPTY, number, 0
+        desk.state, desk.number, desk.arrival = EMPTY, number, ABSENT
     _take_seat(f)
     # The whole team, since OpenMP would end the threads that a smaller one leaves out.
-    f.system("call_at", pool.gomp_parallel, f.symbol("tunecli_member"), call.address, 0, 0)
+    f.system("call_at", pool.GOMP_parallel, f.symbol("tunecli_member"), call.address, 0, 0)
     now = f.now_ns()
     with f.when((late := now - started - call.inside_ns) > _LATE_NS):
-        pool.distrust_until_ns = now + f.min(late * _DISTRUST, _MOST_DISTRUST_NS)
+        since = f.max(pool.distrust_until_ns, now - _FORGIVEN_NS)
+        pool.distrust_until_ns = f.min(since + late * _DISTRUST, now + _MOST_DISTRUST_NS)
 
 
 def _member(f: PoolFunction) -> Expr:
@@ -329,18 +332,14 @@ def _member(f: PoolFunction) -> Expr:
     number = f.system("call_at", f.pool.omp_get_thread_num)
     with f.when(number == 0):
         started = f.now_ns()
-        with f.each_desk(call.desks, call.threads) as desk:
-            with f.when(desk.thread == 0), f.when(f.now_ns() - started < _PATIENCE_NS):
-                f.poll(lambda: desk.thread == 0)
-                with f.when(desk.thread == 0):
-                    f.c_call("sched_yield")  # it may have been woken on this very core
         _enter(f, call)
         with f.each_desk(call.desks, call.threads) as desk:
             f.system("exchange", desk.at("state"), DISMISSED)
             f.wake(desk)
         call.inside_ns = f.now_ns() - started
-        with f.each_desk(call.desks, call.threads) as desk, f.repeat(lambda: desk.thread == 0):
-            f.c_call("sched_yield")
+        members = f.system("call_at", f.pool.omp_get_num_threads)  # OpenMP may give fewer
+        with f.each_desk(call.desks, f.min(call.threads, members)) as desk:
+            _await_arrival(f, desk)
     with f.when(f.all(number > 0, number < call.threads)):
         desk = f.desk(call.desks, number)
         desk.thread = f.c_call("pthread_self", returns="int64")
@@ -349,8 +348,21 @@ def _member(f: PoolFunction) -> Expr:
             seat = f.desk(f.pool.at("desks"), number).seat
             with f.moved(desk, f.pool.at("seats") + seat * _SET_BYTES):
                 pass
+        with f.when(f.system("exchange", desk.at("arrival"), ARRIVED) == AWAITED):
+            f.futex(desk.at("arrival"), _FUTEX_WAKE, 1)
         f.c_call("tunecli_work", desk.address)
     return 0
+
+
+def _await_arrival(f: PoolFunction, desk: Record) -> None:
+    """A member may have been woken on this very core. OpenMP's barrier would keep it off."""
+    with f.when(desk.arrival == ABSENT):
+        until = f.let(f.now_ns() + _SPIN_BETWEEN_CALLS_NS)
+        with f.repeat(lambda: f.all(desk.arrival == ABSENT, f.now_ns() < until)):
+            f.system("pause")
+        f.system("compare_exchange", desk.at("arrival"), ABSENT, AWAITED)
+        with f.repeat(lambda: desk.arrival == AWAITED):
+            f.futex(desk.at("arrival"), _FUTEX_WAIT, AWAITED)
 
 
 def _entry(f: PoolFunction) -> Expr:
