@@ -12,6 +12,8 @@ from tunecli.runtime.arrays import Slot, address, assign, claim, dense_and_apart
 from tunecli.runtime.memory import allocate
 from tunecli.runtime.threads import run
 
+_BRIEF_BYTES = 64 << 10  # a kernel whose tensors are smaller takes only microseconds
+
 
 class Kernel:
     """A kernel for the CPU. `bind` its constants, then call the result."""
@@ -22,6 +24,7 @@ class Kernel:
         self.module, self.signature, self.threads = module, signature, threads
         self._scratch_bytes = signature.scratch_bytes(threads)
         self._managed = signature.managed
+        self._brief = sum(t.nbytes for t in signature.inputs + signature.outputs) < _BRIEF_BYTES
 
     def bind(self, **tensors: Any) -> "BoundKernel":
         """Give the constants, which are copied. Any other input given here is read at each call."""
@@ -45,7 +48,7 @@ class Kernel:
     def launch(self, function: Any, arguments: Sequence[Any]) -> None:
         for_torch = type(arguments[0]) is not np.ndarray and is_torch(arguments[0])
         scratch_bytes = self._scratch_bytes if self._managed else None
-        run(function, arguments, self.threads, scratch_bytes, for_torch)
+        run(function, arguments, self.threads, scratch_bytes, for_torch, self._brief)
 
 
 class BoundKernel:

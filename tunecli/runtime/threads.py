@@ -26,6 +26,7 @@ def run(
     threads: int,
     scratch_bytes: int | None = None,
     for_torch: bool = False,
+    brief: bool = False,
 ) -> None:
     """Call a compiled function, so that all its parallel loops run on up to `threads` threads.
 
@@ -34,12 +35,12 @@ def run(
 
     `for_torch` says that the caller works with torch's tensors. The call then keeps to
     `torch.get_num_threads()`, and runs on torch's own threads, which would otherwise spin on the
-    cores that it needs.
+    cores that it needs. Joining them takes some 3 µs, which a `brief` call would not win back.
     """
     on_team = False
     if for_torch:
         threads = min(threads, sys.modules["torch"].get_num_threads())
-        on_team = threads > 1 and _caller.has_team()
+        on_team = threads > 1 and not brief and _caller.has_team()
     if threads > pool.prepared_for:
         pool.prepare(threads)
     if scratch_bytes is None:
