@@ -68,9 +68,12 @@ def test_the_output_may_be_an_input(shape):
     np.testing.assert_array_equal(x, wanted)
 
 
-def test_a_deep_formula_is_not_written_out():
-    text = "mish(max(" * 5 + "x0" + ", x1))" * 5
-    op = operator({"op": "elementwise", "inputs": [[9, 8], [8]], "expression": text})
+@pytest.mark.parametrize(("function", "dtype"), [("mish", "float32"), ("abs", "int32")])
+def test_a_deep_formula_is_not_written_out(function, dtype):
+    text = f"{function}(max(" * 12 + "x0" + ", x1))" * 12
+    op = operator(
+        {"op": "elementwise", "inputs": [[9, 8], [8]], "expression": text, "dtype": dtype}
+    )
     assert_correct(op, kernels(op))
 
 

@@ -12,6 +12,7 @@ import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from tunecli.core.tensors import Tensor, is_integer, numpy_dtype
+from tunecli.ops.formula import Formula
 
 Arrays = dict[str, np.ndarray]
 Picks = Sequence[np.ndarray]  # for each axis of the output, the indices to compute
@@ -80,6 +81,11 @@ class Op(BaseModel):
     def flops(self) -> int:
         """Arithmetic of the plain algorithm, with a multiply-add as two."""
         return sum(tensor.size for tensor in self.outputs())
+
+    def formulas(self) -> list[Formula]:
+        """Those that it computes, such as its epilogue."""
+        found = (getattr(self, name, None) for name in ("tail", "expression"))
+        return [formula for formula in found if isinstance(formula, Formula)]
 
     def default_tolerance(self) -> float:
         return max(_TOLERANCES.get(tensor.dtype, 0.0) for tensor in self.outputs())

@@ -11,7 +11,7 @@ from tunecli.core.tensors import is_integer
 
 Expr = Any
 
-_FEW_VALUES = 8
+_FEW_VALUES = 6
 
 
 def _data_type(value: Expr) -> Any:

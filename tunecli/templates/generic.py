@@ -102,7 +102,7 @@ class Scheduled(Template):
 class Generic(Scheduled):
     fallback = True
 
-    def declines(self, op: Op, target: Any) -> None:
+    def declines(self, op: Op, target: Any) -> str | None:
         return None
 
     def schedule(self, sch: Any, op: Op, target: Any, config: Config) -> None:

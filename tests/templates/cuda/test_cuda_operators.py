@@ -25,8 +25,9 @@ def test_example(device, workload):
     assert {outcome.status for *_, outcome in outcomes} <= {"ok", "rejected"}
 
 
-def test_every_function_of_a_formula(device):
-    keys = {"op": "elementwise", "inputs": [[5, 40, 3], [40, 1]], "expression": EVERY_FUNCTION}
+@pytest.mark.parametrize("text", [EVERY_FUNCTION, "mish(" * 20 + "x0 + 3" + ")" * 20], ids=len)
+def test_every_function_of_a_formula(device, text):
+    keys = {"op": "elementwise", "inputs": [[5, 40, 3], [40, 1]], "expression": text}
     ((*_, outcome),) = device.call(cuda_checks.outcomes, keys, [], 0)
     assert outcome.status == "ok", outcome
 

@@ -151,5 +151,8 @@ class LayeredOp(Op):
     @abstractmethod
     def lowered(self) -> tuple[Layer, ...]: ...
 
+    def formulas(self) -> list[Formula]:
+        return [layer.epilogue for layer in self.lowered()]
+
     def flops(self) -> int:
         return sum(layer.flops for layer in self.lowered())

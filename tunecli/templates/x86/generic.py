@@ -5,6 +5,8 @@ from typing import Any
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.ops.base import Op
+from tunecli.ops.formula import Formula
+from tunecli.ops.formula_functions import FUNCTIONS
 from tunecli.templates.generic import (
     Generic,
     is_nested,
@@ -18,6 +20,11 @@ from tunecli.templates.generic import (
 from tunecli.templates.tir import ceil_div
 
 _MOST_UNROLLED = 16  # vectors in a tile; more spill, and take long to compile
+_MOST_NESTED = 3  # functions of a formula
+
+
+def _nesting(formula: Formula) -> int:
+    return formula.fold(lambda _: 0, lambda kind, *inner: max(inner) + (kind in FUNCTIONS))
 
 
 class X86Generic(Generic):
@@ -29,6 +36,11 @@ class X86Generic(Generic):
     """
 
     name = "x86.generic"
+
+    def declines(self, op: Op, target: Cpu) -> str | None:
+        if any(_nesting(formula) > _MOST_NESTED for formula in op.formulas()):
+            return "TVM would write out its nested functions, which takes exponential time"
+        return None
 
     def space(self, op: Op, target: Cpu, tolerance: float) -> Space:
         height, width, size, terms = outline(op)

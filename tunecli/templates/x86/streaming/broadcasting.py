@@ -58,7 +58,7 @@ class Broadcast(Stream):
 
     @classmethod
     def add_knobs(cls, space: Space, op: Expression, cpu: Cpu) -> None:
-        space.knob("vectors", [2, 1, 4])
+        space.knob("vectors", [4, 2, 1])
         add_prefetch(space, op, cpu, "none")
 
     def cycles(self) -> float:
