@@ -11,7 +11,7 @@ def _own_cache(tmp_path_factory):
     """Compiled models go to a folder of this run's, which its processes share."""
     folder = tmp_path_factory.getbasetemp()
     shared = folder.parent if "PYTEST_XDIST_WORKER" in os.environ else folder
-    os.environ["TUNECLI_CACHE"] = str(shared / "cache")
+    os.environ.setdefault("TUNECLI_CACHE", str(shared / "cache"))
 
 
 @pytest.fixture

@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from functorch.compile import make_boxed_func
 from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -52,12 +53,29 @@ def compile_traced(
         return _ByShape(module, weights, trained, options)
 
     def backward(module: fx.GraphModule, _: Any) -> Callable[..., Any]:
-        return _ByShape(module, [], [], None)
+        return make_boxed_func(module.forward)
 
     compiler = aot_autograd(
         fw_compiler=forward, bw_compiler=backward, keep_inference_input_mutations=True
     )
-    return compiler(traced, example_inputs)
+    return _on_plain_tensors(compiler(traced, example_inputs), example_inputs)
+
+
+def _on_plain_tensors(function: Callable[..., Any], example_inputs: Sequence[Any]) -> Any:
+    """Dynamo has traced what a subclass such as MONAI's MetaTensor adds to each operator."""
+    plain = torch.Tensor, torch.nn.Parameter
+    places = [
+        place
+        for place, x in enumerate(example_inputs)
+        if torch.is_tensor(x) and type(x) not in plain and not hasattr(x, "__tensor_flatten__")
+    ]
+
+    def call(*args: Any) -> Any:
+        return function(
+            *(x.as_subclass(plain[0]) if at in places else x for at, x in enumerate(args))
+        )
+
+    return call if places else function
 
 
 def _needs_gradients(value: Any) -> bool:
@@ -87,7 +105,7 @@ def _why_untouched(traced: fx.GraphModule, example_inputs: Sequence[Any]) -> str
 
 
 class _ByShape:
-    """An ATen graph, compiled for each shape that it is called with, if it has options."""
+    """An ATen graph, compiled for each shape that it is called with."""
 
     _boxed_call = True  # AOT Autograd then passes one list
 
@@ -96,7 +114,7 @@ class _ByShape:
         module: fx.GraphModule,
         weights: Sequence[bool],
         trained: Sequence[bool],
-        options: Options | None,
+        options: Options,
     ) -> None:
         self._module, self._options = module, options
         self._placeholders = module.graph.find_nodes(op="placeholder")
@@ -119,7 +137,7 @@ class _ByShape:
     def _first_time(self, sizes: tuple[int, ...], args: list[Any]) -> Callable[..., Any]:
         with self._compiling:
             if sizes not in self._functions:
-                if not self._options or not self._has_earned_kernels(sizes):
+                if not self._has_earned_kernels(sizes):
                     return self._module.forward
                 self._functions[sizes] = self._compiled(args, self._options)
             return self._functions[sizes]
