@@ -122,7 +122,7 @@ def report(title: str, layers: dict[str, tuple[Conv, np.ndarray]], each_layer: b
         mean = np.average(list(shares.values()), weights=[layers[n][0].flops() for n in shares])
         worst = max(shares, key=shares.__getitem__)
         print(
-            f"  {label}: {mean:.3%} in {len(shares)} layers; at most {shares[worst]:.2%}, in {worst}"
+            f"  {label}: {mean:.3%} of {len(shares)} layers; up to {shares[worst]:.2%}, in {worst}"
         )
         for name in filter(shares.get, shares) if each_layer else ():
             print(f"    {name}: {shares[name]:.2%}")

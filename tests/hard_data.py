@@ -58,7 +58,7 @@ class Subject:
         off = np.abs(got - wanted)[finite]
         if not (off <= WINDOW_FACTOR * tolerance * scale[finite] + 1e-44).all():
             yield f"off by {np.nanmax(off / scale[finite]):.0e} of its own scale"
-        if whole and np.linalg.norm(off) > tolerance * np.linalg.norm(wanted):
+        if whole and wanted.any() and np.linalg.norm(off) > tolerance * np.linalg.norm(wanted):
             yield f"error {np.linalg.norm(off) / np.linalg.norm(wanted):.1e}"
 
 

@@ -51,6 +51,7 @@ class Reach:
     outputs: tuple[int, ...]
     window: np.ndarray  # 1 where a tap joins the two
     leak: np.ndarray  # the squared rounding error that the input causes; the plain sum's is 1
+    fewest_taps: int  # of any output, not counting those that meet padding
 
     def input_shift(self, tile: Expr) -> Expr:
         """From the first tile's inputs to this tile's."""
@@ -82,7 +83,19 @@ def reach(window: Window, *axes: Axis) -> Reach:
     coarse, fine = (places, outputs[:, None]) if window.transposed else (outputs[:, None], places)
     tap, rest = np.divmod(fine - coarse * window.stride + window.before, window.dilation)
     joined = (rest == 0) & (tap >= 0) & (tap < window.kernel)
-    return Reach(axes[0], tuple(places.tolist()), tuple(outputs.tolist()), 1.0 * joined, merged)
+    ins, outs = tuple(places.tolist()), tuple(outputs.tolist())
+    return Reach(axes[0], ins, outs, 1.0 * joined, merged, _fewest_taps(window))
+
+
+def _fewest_taps(w: Window) -> int:
+    counts = np.zeros(w.out, int)
+    for shift in range(-w.before, w.reach - w.before, w.dilation):
+        fine = np.arange(w.size if w.transposed else w.out) * w.stride + shift
+        if w.transposed:
+            counts[fine[(fine >= 0) & (fine < w.out)]] += 1
+        else:
+            counts += (fine >= 0) & (fine < w.size)
+    return int(counts.min())
 
 
 def _all_sums(first: np.ndarray, second: np.ndarray, third: np.ndarray) -> np.ndarray:
@@ -126,8 +139,8 @@ def add_channel(e: Emitter, sums: PixelSums, x: Expr, weights: ChannelWeights) -
     return PixelSums(
         e.fma(size, weights.least, sums.floor),
         e.fma(weighted, weighted, sums.energy),
-        e.larger(size * weights.most, sums.peak),
-        e.larger(size, sums.largest),
+        e.larger_size(size * weights.most, sums.peak),
+        e.larger_size(size, sums.largest),
     )
 
 

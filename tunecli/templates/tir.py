@@ -144,6 +144,10 @@ class Emitter:
         a, b = self.let(a), self.let(b)
         return self.select(a > b, a, b)
 
+    def larger_size(self, a: Expr, b: Expr) -> Expr:
+        """Of float32 that are not negative. A NaN may be kept or dropped."""
+        return self.larger(a, b)
+
     def smaller(self, a: Expr, b: Expr) -> Expr:
         a, b = self.let(a), self.let(b)
         return self.select(a < b, a, b)

@@ -92,6 +92,10 @@ class VectorEmitter(SystemEmitter):
     def abs(self, value: Expr) -> Expr:
         return self.intrinsic("llvm.fabs", value)
 
+    def larger_size(self, a: Expr, b: Expr) -> Expr:
+        """As integers, which AMD's cores compare without holding up a multiplier."""
+        return self.bits_as(self.max(self.bits_as(a, "int32"), self.bits_as(b, "int32")), "float32")
+
     def any_lane(self, values: Expr) -> Expr:
         """Whether any lane of an int32 vector is not zero."""
         width = lane_count(values)
@@ -177,7 +181,7 @@ class VectorEmitter(SystemEmitter):
         count = width if total % width == 0 else total if total < width else total - start
         return Lanes(width, self.select(inside, count, 0))
 
-    def _mask(self, lanes: Lanes) -> Expr:
+    def mask(self, lanes: Lanes) -> Expr:
         def bound(lane: Expr) -> Expr:
             clipped = self.min(self.index(lane), self.index(lanes.width))
             return self.splat(self.cast(clipped, "int32"), lanes.width)
@@ -205,9 +209,9 @@ class VectorEmitter(SystemEmitter):
         if lanes.whole:
             return self.tirx.BufferLoad(memory.buffer, [ramp])
         typed = f"{stored}x{lanes.width}"
-        loaded = self.tirx.op.masked_load(typed, memory.buffer, ramp, self._mask(lanes))
+        loaded = self.tirx.op.masked_load(typed, memory.buffer, ramp, self.mask(lanes))
         # TVM leaves the other lanes undefined. LLVM folds this into a zeroing load.
-        return self.select(self._mask(lanes), loaded, self.splat(0, lanes.width, stored))
+        return self.select(self.mask(lanes), loaded, self.splat(0, lanes.width, stored))
 
     def store_raw(
         self, memory: Memory, at: Expr, value: Expr, lanes: Lanes | None = None, stride: int = 1
@@ -223,7 +227,7 @@ class VectorEmitter(SystemEmitter):
         if lanes is None or lanes.whole:
             self.emit(self.tirx.BufferStore(memory.buffer, value, [ramp]))
         else:
-            self.call(self.tirx.op.masked_store(memory.buffer, value, ramp, self._mask(lanes)))
+            self.call(self.tirx.op.masked_store(memory.buffer, value, ramp, self.mask(lanes)))
 
     def load(self, memory: Memory, at: Expr, lanes: Lanes | int, stride: int = 1) -> Expr:
         """In the type of its sums."""

@@ -4,27 +4,51 @@ Judging applies each axis's two matrices in turn, to the survey's lower and uppe
 
     for each output along the depth:       sum the planes that its tile reads into one plane
       for each output along the height:    sum that plane's lines into one line
-        for each tile along the width:     sum that line's places into a vector of outputs
+        unless the line is even throughout:
+          for each tile along the width:   sum that line's places into a vector of outputs
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 
 from tunecli.core.machine import Cpu
+from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
 from tunecli.templates.bilinear import Axis
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel, round_up
+from tunecli.templates.x86.conv.algorithm import input_image
+from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.taps import taps_per_output
 from tunecli.templates.x86.emit.vector import lanes_of
 from tunecli.templates.x86.winograd.repair import Repair
-from tunecli.templates.x86.winograd.survey import Survey
+from tunecli.templates.x86.winograd.survey import BURST, Survey, survey_cycles
 
+_MAPS = "lower", "upper"
 _MOST_UNROLLED = 16  # inputs of a tile along one axis
+
+_JUDGE_CYCLES = 3  # for an output of an even line
+
+
+def _judge_cycles(layer: Layer) -> float:
+    return _JUDGE_CYCLES * layer.batch * layer.groups * math.prod(layer.out_size)
+
+
+@lru_cache(64)
+def guard_cycles(layer: Layer, cpu: Cpu) -> float:
+    """What the guard adds to a call in which it finds nothing."""
+    read = input_image(layer).elements * ITEM_BYTES[layer.x.dtype]
+    own = read / cpu.threads
+    reading = costs.stream_cycles(cpu, own, own, read)
+    surveying = costs.overlapped(survey_cycles(layer, cpu) / cpu.threads, reading)
+    packing = costs.packing_cycles(layer, 4 * layer.weights / cpu.threads)
+    return surveying + _judge_cycles(layer) / cpu.threads + 2 * costs.LAUNCH_CYCLES + packing
 
 
 class Guard:
@@ -48,12 +72,12 @@ class Guard:
         frame.reserve(region("verdicts"), "uint8", math.prod(self.grid), "shared")
         frame.reserve(region("counts"), "int64", 3, "private")  # of each verdict
         frame.reserve(region("tile_verdicts"), "int32", self.lanes, "private")
-        for d in range(len(self.reaches) - 1):
-            frame.reserve(region(f"summed{d}"), "float32", 2 * self._inner_size(d), "private")
-
-    def pack(self, f: Function) -> None:
-        self.repair.pack(f)
-        self.survey.pack(f, self.repair)
+        inputs = max(len(reach.inputs) for reach in self.reaches)
+        frame.reserve(region("starts"), "int64", inputs, "private")
+        frame.reserve(region("shares"), "float32", inputs, "private")
+        for d, role in itertools.product(range(len(self.reaches) - 1), _MAPS):
+            size = self._inner_size(d) + BURST * self.lanes
+            frame.reserve(region(f"{role}{d}"), "float32", size, "private")
 
     @contextlib.contextmanager
     def around(self, f: Function) -> Iterator[None]:
@@ -62,13 +86,13 @@ class Guard:
         with f.loop(f.threads) as thread:
             for verdict in guard.EMPTY, guard.DOUBTED:
                 f.write(f.memory(region("counts"), thread=thread), verdict, 0)
-        with f.parallel():
+        with f.parallel(f.pieces_for(survey_cycles(self.layer, f.cpu))):
             self.survey.run(f)
             width = f.cpu.vector_bytes
             with f.each([ceil_div(outputs, width)]) as (vector,):
                 trusted = f.splat(guard.TRUSTED, width, "uint8")
                 f.store_raw(f.memory(region("verdicts")), vector * width, trusted)
-        with f.parallel():
+        with f.parallel(f.pieces_for(_judge_cycles(self.layer))):
             self._judge(f)
         empty, doubted = f.variable(0), f.variable(0)
         with f.loop(f.threads) as thread:
@@ -89,7 +113,7 @@ class Guard:
         extents = [layer.batch, layer.groups, *self._extents(0)]
         with f.each(extents) as (n, group, *index):
             start = f.let((n * layer.groups + group) * self.survey.map_size)
-            maps = [self.survey.memory(f, role) + start for role in ("lower", "upper")]
+            maps = [self.survey.memory(f, role) + start for role in _MAPS]
             self._judge_axis(f, maps, [n, group], index)
 
     def _extents(self, d: int) -> list[int]:
@@ -106,30 +130,59 @@ class Guard:
         reach, (tile, output) = self.reaches[d], index
         out = f.let(reach.output_shift(tile) + f.table(np.array(reach.outputs), "int64")(output))
         with f.when(f.all(out >= 0, out < self.layer.out_size[d])):
-            summed = self._sum_outer(f, maps, d, tile, output)
-            with f.loops(self._extents(d + 1)) as inner:
-                self._judge_axis(f, summed, [*place, out], inner)
+            summed = [f.memory(self.layer.region(f"{role}{d}")) for role in _MAPS]
+            for source, matrix, total in zip(maps, (reach.window, reach.leak), summed, strict=True):
+                count = self._list_inputs(f, d, matrix, tile, output)
+                self._sum_inputs(f, d, source, count, total)
+            last = d == len(self.reaches) - 2
+            with f.when(self._is_uneven(f, *summed) if last else True):
+                with f.loops(self._extents(d + 1)) as inner:
+                    self._judge_axis(f, summed, [*place, out], inner)
 
-    def _sum_outer(
-        self, f: Function, maps: list[Memory], d: int, tile: Expr, output: Expr
-    ) -> list[Memory]:
-        reach, size, lanes = self.reaches[d], self._inner_size(d), self.lanes
-        summed = [f.memory(self.layer.region(f"summed{d}")) + n * size for n in (0, 1)]
-        with f.loop(2 * size // lanes) as vector:
-            f.store(summed[0], vector * lanes, f.splat(0, lanes, "float32"))
+    def _list_inputs(
+        self, f: Function, d: int, matrix: np.ndarray, tile: Expr, output: Expr
+    ) -> Expr:
+        """Where each input that counts for this output starts, and its share. Gives how many."""
+        reach, count, region = self.reaches[d], f.variable(0), self.layer.region
         shift = f.let(reach.input_shift(tile))
         with f.loop(len(reach.inputs)) as i:
             at = f.let(shift + f.table(np.array(reach.inputs), "int64")(i))
-            cell = f.let(output * len(reach.inputs) + i)
-            factors = [
-                f.let(f.splat(f.table(matrix, "float32")(cell), lanes))
-                for matrix in (reach.window, reach.leak)
-            ]
-            with f.when(f.all(at >= 0, at < self.layer.in_size[d])), f.loop(size // lanes) as v:
-                for source, factor, total in zip(maps, factors, summed, strict=True):
-                    value = f.load(source, at * size + v * lanes, lanes)
-                    f.store(total, v * lanes, f.fma(value, factor, f.load(total, v * lanes, lanes)))
-        return summed
+            share = f.let(f.table(matrix, "float32")(output * len(reach.inputs) + i))
+            f.write(f.memory(region("starts")), count.value, at * self._inner_size(d))
+            f.write(f.memory(region("shares")), count.value, share)
+            counts = f.all(f.within(at, self.layer.in_size[d]), share > f.like(0, share))
+            count.value += f.select(counts, 1, 0)
+        return count.value
+
+    def _sum_inputs(self, f: Function, d: int, source: Memory, count: Expr, total: Memory) -> None:
+        lanes, region = self.lanes, self.layer.region
+        with f.loop(ceil_div(self._inner_size(d), BURST * lanes)) as burst:
+            places = [(burst * BURST + n) * lanes for n in range(BURST)]
+            sums = [f.variable(f.splat(0, lanes, "float32")) for _ in places]
+            with f.loop(count) as i:
+                start = source + f.let(f.read(f.memory(region("starts")), i))
+                share = f.let(f.splat(f.read(f.memory(region("shares")), i), lanes))
+                for own, at in zip(sums, places, strict=True):
+                    own.value = f.fma(f.load(start, at, lanes), share, own.value)
+            for own, at in zip(sums, places, strict=True):
+                f.store(total, at, own.value)
+
+    def _is_uneven(self, f: Function, lower: Memory, upper: Memory) -> Expr:
+        """False if a line's most leak is too little even for its weakest window, as is usual."""
+        reach, lanes, size = self.reaches[-1], self.lanes, self.layer.in_size[-1]
+        if size < lanes or not reach.fewest_taps:
+            return True
+        # As unsigned integers the energies keep their order, with any NaN on top.
+        least, most = (f.variable(f.splat(n, lanes, "uint32")) for n in (0x7F800000, 0))
+        with f.loop(ceil_div(size, lanes)) as vector:
+            at = f.let(self.survey.margin + f.min(vector * lanes, size - lanes))
+            least.value = f.min(least.value, f.bits_as(f.load(lower, at, lanes), "uint32"))
+            most.value = f.max(most.value, f.bits_as(f.load(upper, at, lanes), "uint32"))
+        own = f.bits_as(f.across(least.value, f.min), "float32")
+        leak = f.bits_as(most.value, "float32")
+        own *= f.like(reach.fewest_taps, own)
+        leak *= f.like(float(reach.leak.sum(1).max()), leak)
+        return f.any_lane(guard.verdict(f, f.let(own), f.let(leak), self.limit))
 
     def _judge_width(
         self, f: Function, lines: list[Memory], place: list[Expr], tile: Expr, vector: Expr

@@ -90,6 +90,11 @@ class WinogradPlan(Algorithm):
         )
 
     @property
+    def guarded(self) -> bool:
+        """Whether a sum meets inputs outside its window, if only with weights of zero."""
+        return self.points > 1 or self.terms * self.fans > self.layer.taps
+
+    @property
     def parts_channels(self) -> bool:
         """Whether neighbouring channels of one tile's outputs may go to different threads."""
         return self.parallel != "stages" and self.grid.cuts(self.cpu.threads).channel_homes > 1

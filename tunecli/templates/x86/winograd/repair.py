@@ -17,6 +17,7 @@ from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
+from tunecli.templates.x86.emit.costs import FMAS_PER_CYCLE
 from tunecli.templates.x86.emit.epilogue import Epilogue
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.multiply import RegisterTile, unrolled
@@ -56,19 +57,15 @@ class Repair:
         at = ravel([group, panel, tap, c, vector], extents) * self.lanes
         return f.memory(layer.region("plain")) + f.let(at)
 
-    def pack(self, f: Function) -> None:
+    def pack_channel(self, f: Function, group: Expr, c: Expr) -> None:
         layer, w, lanes = self.layer, self.layer.w, self.lanes
         kernel = [window.kernel for window in layer.windows]
-        with f.parallel():
-            with f.each([layer.groups, self.panels, layer.in_channels]) as (group, panel, c):
-                with f.loops([self.vectors, *kernel]) as (vector, *taps):
-                    column = f.let(panel * self.vectors + vector)
-                    used = f.lanes(lanes, column * lanes, layer.out_channels, column < self.columns)
-                    at = w.at(column * lanes, group, c, taps)
-                    value = f.load(f.memory(w.name), at, used, w.outer)
-                    f.store(self.weights(f, group, column, ravel(taps, kernel), c), 0, value)
-            with f.each([layer.in_channels]) as (c,):
-                f.store(f.memory(layer.region("zeros")), c, f.const(0, "float32"))
+        with f.loops([self.panels * self.vectors, *kernel]) as (column, *taps):
+            used = f.lanes(lanes, column * lanes, layer.out_channels, column < self.columns)
+            value = f.load(f.memory(w.name), w.at(column * lanes, group, c, taps), used, w.outer)
+            f.store(self.weights(f, group, column, ravel(taps, kernel), c), 0, value)
+        with f.when(group < 1):
+            f.store(f.memory(layer.region("zeros")), c, f.const(0, "float32"))
 
     def run(self, f: Function, everything: Expr) -> None:
         """With `everything`, the fast kernel has not run, and the trusted outputs are due too."""
@@ -76,7 +73,8 @@ class Repair:
         stretches = ceil_div(math.prod(self.turns), _STRETCH)
         extents = [layer.groups, stretches, *self.phases]
         slices = min(self.panels, ceil_div(_ENOUGH_ITEMS, math.prod(extents)))
-        with f.parallel(), f.each([slices, *extents]) as (part, group, stretch, *phase):
+        pieces = f.pieces_for(layer.flops / (2 * FMAS_PER_CYCLE * self.lanes))
+        with f.parallel(pieces), f.each([slices, *extents]) as (part, group, stretch, *phase):
             panels = [f.let(f.div((part + n) * self.panels, slices)) for n in (0, 1)]
             count = self._list(f, group, stretch, phase, panels, everything)
             with f.loop(*panels) as panel, f.loop(f.div(count + _ROWS - 1, _ROWS)) as band:

@@ -16,6 +16,7 @@ from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.multiply import add_register_tile, busiest, panel_cycles
 from tunecli.templates.x86.emit.vector import lanes_of
 from tunecli.templates.x86.winograd import pairing
+from tunecli.templates.x86.winograd.guarded import guard_cycles
 from tunecli.templates.x86.winograd.plan import PREFETCH, WinogradPlan, axes_of, letters
 from tunecli.templates.x86.winograd.transforms import transform_cycles
 
@@ -176,6 +177,8 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     cycles += 0.5 * transforms + carry
     cycles *= 1 if plan.parallel == "stages" else plan.grid.waiting(threads)
     cycles += 1.5 * launches * costs.LAUNCH_CYCLES + costs.packing_cycles(layer, weights)
+    guarding = guard_cycles(layer, cpu) if plan.guarded else 0
+    cycles += guarding
     if plan.parallel == "stages":  # much of the workspace then comes from other cores' caches
         cycles += 8 * workspace / 64
     elif plan.parts_channels:  # neighbouring lines of the output go to different cores
@@ -186,6 +189,7 @@ def model(plan: WinogradPlan) -> dict[str, float]:
         "memory_ms": fetch / costs.CYCLES_PER_MS,
         "transform_ms": transforms / costs.CYCLES_PER_MS,
         "carry_ms": carry / costs.CYCLES_PER_MS,
+        "guard_ms": guarding / costs.CYCLES_PER_MS,
         "block": ceil_div(row_tiles, blocks),
         "depth": plan.depth,
         "unroll": plan.unroll,

@@ -4,16 +4,34 @@ import math
 from collections.abc import Callable, Sequence
 from operator import add
 
+from tunecli.core.machine import Cpu
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
 from tunecli.templates.guard import ChannelWeights, PixelSums, Reach
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.vector import Lanes
+from tunecli.templates.x86.emit.multiply import unrolled
+from tunecli.templates.x86.emit.vector import Lanes, lanes_of
 from tunecli.templates.x86.winograd.repair import Repair
 from tunecli.templates.x86.winograd.scales import Balance
 
+BURST = 4  # vectors of a map that are summed at once, so up to three are read past its end
+_TOGETHER = 2  # pixels, which share the loads of the weights
 _MOST_INTERLEAVED = 4  # channels that are cheaper to pull apart than to add across lanes
+
+_VECTOR_CYCLES, _PIXEL_CYCLES = 2.5, 10  # to add a vector of channels, and to add up its lanes
+
+
+def _interleaved(layer: Layer) -> bool:
+    return layer.x.spatial[-1] == layer.in_channels <= _MOST_INTERLEAVED
+
+
+def survey_cycles(layer: Layer, cpu: Cpu) -> float:
+    """For one core."""
+    lanes, pixels = lanes_of(cpu, "float32"), layer.batch * layer.groups * math.prod(layer.in_size)
+    if _interleaved(layer):
+        return pixels / lanes * _PIXEL_CYCLES * (1 + layer.in_channels)
+    return pixels * (_PIXEL_CYCLES + _VECTOR_CYCLES * ceil_div(layer.in_channels, lanes))
 
 
 class Survey:
@@ -39,20 +57,23 @@ class Survey:
         frame.reserve(region("energies"), "float64", channels * self._columns * lanes, "shared")
         frame.reserve(region("kinds"), "int32", channels, "shared")
         factors = Balance.size(layer.in_channels, self._columns, lanes)
-        frame.reserve(region("factors"), "float64", factors, "private")
+        frame.reserve(region("factors"), "float64", factors, "shared")
         size = layer.groups * len(ChannelWeights._fields) * self._padded_channels
         frame.reserve(region("channel_weights"), "float32", size, "packed")
-        frame.reserve(region("pixel_sums"), "float32", 3 * lanes * lanes, "private")
+        frame.reserve(region("pixel_sums"), "float32", len(PixelSums._fields) * lanes**2, "private")
         for role in "lower", "upper":
-            size = layer.batch * layer.groups * self.map_size
+            size = layer.batch * layer.groups * self.map_size + BURST * lanes
             frame.reserve(region(role), "float32", size, "shared")
 
-    def pack(self, f: Function, repair: Repair) -> None:
-        """From the weights that `repair` has packed."""
-        layer = self.layer
-        with f.parallel(), f.each([layer.groups, layer.in_channels]) as (group, c):
+    def pack_weights(self, f: Function, repair: Repair) -> None:
+        """This piece's share of the weights, for `repair` too."""
+        with f.each([self.layer.groups, self.layer.in_channels]) as (group, c):
+            repair.pack_channel(f, group, c)
             self._sum_taps(f, repair, group, c)
-        with f.parallel(), f.each([layer.groups]) as (group,):
+
+    def weigh_channels(self, f: Function) -> None:
+        """Once all the weights are packed. It is too little work to share out."""
+        with f.loop(self.layer.groups) as group:
             self._weigh_channels(f, group)
 
     def _energies(self, f: Function, group: Expr, c: Expr, column: Expr) -> Memory:
@@ -115,8 +136,7 @@ class Survey:
     def run(self, f: Function) -> None:
         """This piece's share of the maps."""
         layer, lanes = self.layer, self.lanes
-        interleaved = layer.x.spatial[-1] == layer.in_channels <= _MOST_INTERLEAVED
-        sum_pixels = self._across_pixels if interleaved else self._across_channels
+        sum_pixels = self._across_pixels if _interleaved(layer) else self._across_channels
         extents = [layer.batch, layer.groups, *layer.in_size[:-1], self.pitch // lanes]
         vectors = math.prod(extents)
         with f.loop(*f.share(vectors)) as number:
@@ -127,13 +147,14 @@ class Survey:
             with f.when(count > 0):
                 x = f.memory(layer.x.name) + f.let(layer.x.at(n, group, 0, [*line, first]))
                 sums = sum_pixels(f, x, count, self._channel_weights(f, group))
-                found = guard.pixel_energies(f, *map(f.let, sums))
+                peak = f.let(guard.marked_peak(f, sums))
+                found = guard.pixel_energies(f, sums.floor, sums.energy, peak)
                 energies[0].value, energies[1].value = found
             for role, energy in zip(("lower", "upper"), energies, strict=True):
                 f.store(self.memory(f, role), number * lanes, energy.value)
 
-    def _across_pixels(self, f: Function, x: Memory, count: Expr, rows: list[Memory]) -> list[Expr]:
-        """The floor, energy and peak of `count` pixels, with one channel in a vector."""
+    def _across_pixels(self, f: Function, x: Memory, count: Expr, rows: list[Memory]) -> PixelSums:
+        """The sums of `count` pixels, with one channel in a vector."""
         channels, lanes = self.layer.in_channels, self.lanes
         starts = range(0, channels * lanes, lanes)
         loaded = [f.let(f.load(x, at, Lanes(lanes, count * channels - at))) for at in starts]
@@ -142,32 +163,38 @@ class Survey:
             weights = ChannelWeights(*(f.splat(f.read(row, c), lanes) for row in rows))
             channel = f.shuffle(loaded, range(c, channels * lanes, channels))
             sums = PixelSums(*map(f.let, guard.add_channel(f, sums, channel, weights)))
-        return [sums.floor, sums.energy, guard.marked_peak(f, sums)]
+        return sums
 
     def _across_channels(
         self, f: Function, x: Memory, count: Expr, rows: list[Memory]
-    ) -> list[Expr]:
+    ) -> PixelSums:
         """The same, with one pixel in a vector. The lanes of all are added up together."""
         layer, lanes, kept = self.layer, self.lanes, self.memory(f, "pixel_sums")
-        with f.loop(lanes) as pixel:
-            totals = [f.variable(f.splat(0, lanes, "float32")) for _ in PixelSums._fields]
-            sums = PixelSums(*(total.value for total in totals))
-            with f.when(pixel < count), f.loop(self._padded_channels // lanes) as vector:
-                c = f.let(vector * lanes)
-                at = f.let(pixel * layer.x.spatial[-1] + c)
-                value = f.load(x, at, f.lanes(lanes, c, layer.in_channels))
-                weights = ChannelWeights(*(f.load(row, c, lanes) for row in rows))
-                added = guard.add_channel(f, sums, value, weights)
-                for total, value in zip(totals, added, strict=True):
-                    total.value = value
-            for row, value in enumerate([sums.floor, sums.energy, guard.marked_peak(f, sums)]):
-                f.store(kept, (row * lanes + pixel) * lanes, value)
-        return [
-            _each_across(
-                f, [f.load(kept, (row * lanes + p) * lanes, lanes) for p in range(lanes)], how
-            )
-            for row, how in enumerate([add, add, f.larger])
-        ]
+        zero = f.splat(0, lanes, "float32")
+        with f.loop(lanes // _TOGETHER) as turn:
+            pixels = [turn * _TOGETHER + n for n in range(_TOGETHER)]
+            totals = [[f.variable(zero) for _ in PixelSums._fields] for _ in pixels]
+            starts = [x + f.let(f.min(p, count - 1) * layer.x.spatial[-1]) for p in pixels]
+            with f.when(pixels[0] < count):
+                for vector in unrolled(f, self._padded_channels // lanes, 2):
+                    c = f.let(vector * lanes)
+                    weights = ChannelWeights(*(f.let(f.load(row, c, lanes)) for row in rows))
+                    for start, own in zip(starts, totals, strict=True):
+                        value = f.load(start, c, f.lanes(lanes, c, layer.in_channels))
+                        sums = PixelSums(*(total.value for total in own))
+                        for total, new in zip(
+                            own, guard.add_channel(f, sums, value, weights), strict=True
+                        ):
+                            total.value = new
+            for pixel, own in zip(pixels, totals, strict=True):
+                for row, total in enumerate(own):
+                    f.store(kept, (row * lanes + pixel) * lanes, total.value)
+        found = []
+        for row, how in enumerate([add, add, f.larger_size, f.larger_size]):
+            vectors = [f.load(kept, (row * lanes + p) * lanes, lanes) for p in range(lanes)]
+            total = f.let(_each_across(f, vectors, how))
+            found.append(f.let(f.select(f.mask(Lanes(lanes, count)), total, zero)))
+        return PixelSums(*found)
 
 
 def _each_across(f: Function, vectors: Sequence[Expr], how: Callable[[Expr, Expr], Expr]) -> Expr:

@@ -57,15 +57,18 @@ class Winograd(WinogradPlan):
 
     @cached_property
     def guard(self) -> Guard | None:
-        """None if every sum has just the inputs of its own window."""
-        padded = self.terms * self.fans > self.layer.taps  # with zeros, which a NaN would spoil
         slack = self.slack / (USUAL_ROUNDING**2 if self.paired else 1)
-        return Guard(self.layer, self.cpu, self.axes, slack) if self.points > 1 or padded else None
+        return Guard(self.layer, self.cpu, self.axes, slack) if self.guarded else None
 
     def _point(self, index: Index) -> Expr:
         return ravel(index, [axis.points for axis in self.axes])
 
     def pack_weights(self, f: Function) -> None:
+        self._transform_weights(f)
+        if self.guard:
+            self.guard.survey.pack_weights(f, self.guard.repair)
+
+    def _transform_weights(self, f: Function) -> None:
         layer, w, lanes = self.layer, self.layer.w, self.lanes
         outer = len(self.weight_grid)
         axes = [a.distinct for a in self.axes[:outer]] + [a.without_g for a in self.axes[outer:]]
@@ -105,7 +108,7 @@ class Winograd(WinogradPlan):
     def pack(self, f: Function) -> None:
         super().pack(f)
         if self.guard:
-            self.guard.pack(f)
+            self.guard.survey.weigh_channels(f)
 
     def run(self, f: Function) -> None:
         with self.guard.around(f) if self.guard else nullcontext():
