@@ -292,7 +292,8 @@ class Builder:
 
         def evaluate(*arrays: np.ndarray) -> np.ndarray:
             wide = {name: a.astype(float) for name, a in zip(constants, arrays, strict=True)}
-            return parse(expression).evaluate(operands | wide)
+            values: dict[str, Any] = operands | wide
+            return parse(expression).evaluate(values)
 
         first, *others = constants.values()
         shape = np.broadcast_shapes(*(x.shape for x in constants.values()))

@@ -56,7 +56,8 @@ class Placement:
         }
 
     def _parts(self, concat: Any) -> dict[str, Place] | None:
-        (y,), found, offset = concat.op.outputs(), {}, 0
+        (y,), offset = concat.op.outputs(), 0
+        found: dict[str, Place] = {}
         if concat.op.axis % len(y.shape) != len(y.shape) - 1:
             return None
         for part in concat.op.inputs():

@@ -107,5 +107,10 @@ def _stand_in(root: Path, reason: str) -> Path:
         *(root, reason),
     )
     folder, owner = tempfile.mkdtemp(prefix="tunecli-"), os.getpid()
-    atexit.register(lambda: os.getpid() == owner and shutil.rmtree(folder, ignore_errors=True))
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == owner:  # and not a forked child
+            shutil.rmtree(folder, ignore_errors=True)
+
     return Path(folder)

@@ -8,10 +8,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from tunecli.core.machine import usable_cores
+from tunecli.core.machine import Cpu, usable_cores
 from tunecli.core.records import Candidate
 from tunecli.core.settings import Settings
 from tunecli.core.tensors import Signature
@@ -69,6 +70,7 @@ class Compiler:
 
     def _link(self, key: str, graph: Graph, wishes: Sequence[Wish]) -> Entry:
         cache, cpu = self.cache, self.pool.target
+        assert isinstance(cpu, Cpu)
         choices = self._entries(partial(choose, cache, cpu, self.settings), wishes)
         abilities = [Ability(**choices[wish.key]["ability"]) for wish in wishes]
         placement = Placement(graph, abilities)
@@ -108,7 +110,7 @@ def _bare(graph: Graph) -> Graph:
     """Without the constants' recipes, which a worker neither needs nor can be sent."""
 
     def bare(operand: Any) -> Any:
-        return replace(operand, compute=dict) if isinstance(operand, Constant) else operand
+        return Constant(operand.shape, operand.dtype, np.asarray) if isinstance(operand, Constant) else operand
 
     nodes = (replace(n, inputs={k: bare(x) for k, x in n.inputs.items()}) for n in graph.nodes)
     return replace(graph, nodes=tuple(nodes))

@@ -31,7 +31,7 @@ class Accelerated(nn.Module):
         untuned: dict[str, str],
     ) -> None:
         super().__init__()
-        own = vars(self)  # as a part, the original would rename every parameter
+        own = self.__dict__  # as a part, the original would rename every parameter
         own.update(original=module, tuned=tuned, untuned=untuned, _chosen=chosen, _compiled={})
         for table in "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set":
             own[table] = vars(module)[table]
@@ -62,7 +62,7 @@ class Accelerated(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in vars(self) or "_compiled" not in vars(self):
-            vars(self)[name] = value
+            self.__dict__[name] = value
         else:
             setattr(self.original, name, value)
 

@@ -217,7 +217,8 @@ class PairedDeformer(Deformer):
                 return samples + f.let((band * self.rows + r) * self.sample_pitch)
 
             rows = f.let(f.min(count - band * self.rows, self.rows))
-            self._pairing.balance(f, row, rows, self.width, scales, self._notes(f, band))
+            notes = self._notes(f, band)
+            self._pairing.balance(f, row, rows, lambda vector: vector * self.width, scales, notes)
         super()._multiply(f, tap, count)
 
     def _sum(self, f: Function, tile: RegisterTile, operands: Operands, *place: Expr) -> None:

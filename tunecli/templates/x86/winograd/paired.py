@@ -28,10 +28,12 @@ class _PairedProduct(Product):
 
             def row(r: Expr) -> Memory:
                 slot = row_tile * plan.rows + r
-                return self.work + f.let(slot * plan.tile_size + (point + plan.shift) * plan.lanes)
+                return self.work + f.let(
+                    slot * plan.tile_size + (point + plan.shift) * plan.slot_size
+                )
 
-            pitch, notes = plan.slots * plan.lanes, self._notes(row_tile)
-            plan.pairing.balance(f, row, plan.rows, pitch, self._scales, notes)
+            notes = self._notes(row_tile)
+            plan.pairing.balance(f, row, plan.rows, plan.vector_at, self._scales, notes)
         super().run(point, start, stop, restart)
 
     def _notes(self, row_tile: Expr) -> Memory:

@@ -224,15 +224,15 @@ class Pairing:
         f: Function,
         row: Callable[[Expr], Memory],
         count: Expr,
-        pitch: int,
+        vector_at: Callable[[Expr], Expr],
         scales: Memory,
         notes: Memory,
     ) -> None:
-        """Scale a register tile's first `count` rows in place. Their vectors lie `pitch` apart."""
+        """Scale a register tile's first `count` rows in place. `vector_at` gives the offsets in one."""
         zero, one = f.const(0, "float32"), f.const(1, "float32")
         paired = f.variable(one)
         with f.loop(count, name="row") as r:
-            spread = self._scale_row(f, row(r), pitch, scales, notes + 1 + 2 * r)
+            spread = self._scale_row(f, row(r), vector_at, scales, notes + 1 + 2 * r)
             paired.value = f.select(
                 spread > f.read(self._needed_spread(scales)), paired.value, zero
             )
@@ -241,14 +241,19 @@ class Pairing:
             f.write(notes, 2 + 2 * r, zero)
 
     def _scale_row(
-        self, f: Function, row: Memory, pitch: int, scales: Memory, notes: Memory
+        self,
+        f: Function,
+        row: Memory,
+        vector_at: Callable[[Expr], Expr],
+        scales: Memory,
+        notes: Memory,
     ) -> Expr:
         """Gives its spread, less a penalty for large x₀x₁, whose sum would round too much."""
         lanes, zero = self.lanes, f.splat(0, self.lanes, "float32")
 
         def vectors() -> Iterator[tuple[Expr, Expr, Expr]]:
             for vector in unrolled(f, self.vectors, 2):
-                at = f.let(vector * pitch)
+                at = f.let(vector_at(vector))
                 yield at, f.load(row, at, lanes), f.load(scales, vector * lanes, lanes)
 
         energies = [f.variable(zero), f.variable(zero)]  # in turns, to hide their latency

@@ -16,6 +16,7 @@ from tunecli.templates.x86.emit.costs import FMAS_PER_CYCLE
 from tunecli.templates.x86.emit.pieces import Grid, Side
 from tunecli.templates.x86.winograd import pairing
 
+_LINE = 16  # elements in a cache line
 _MOST_TILE_POINTS = 1024  # a tile's passes then work within 64 KB
 _MOST_PACKED_BYTES = 192 << 20
 _MOST_BLOCK_BYTES = 48 << 20
@@ -67,12 +68,16 @@ class WinogradPlan(Algorithm):
         # With `late`, U holds the last axis's taps as planes, and each serves a span of points.
         self.span, self.planes = axes[-1].g.shape if config["late"] else (1, 1)
         self.outer_points = self.points // self.span
-        # A tile's workspace is [vector, slot, lane], with a slot for each point. A point's sums
-        # overwrite the inputs of the point before, unless another thread may still need those.
+        # A tile's workspace is [run, slot, vector, lane], with a slot for each point. A point's
+        # sums overwrite the inputs of the point before, unless another thread may still need those.
         self.shift = self.points if self.parallel == "stages" else self.span
         self.slots = (self.points + self.shift) | 1  # odd, to spread over the cache's sets
         self.tile_vectors = layer.groups * max(self.terms * self.in_vectors, self.columns)
-        self.tile_size = (self.tile_vectors * self.slots | 1) * self.lanes
+        self.run_vectors = config.get("run", 1)
+        self.slot_size = self.run_vectors * self.lanes
+        size = ceil_div(self.tile_vectors, self.run_vectors) * self.slots * self.slot_size
+        grain = min(self.slot_size, _LINE)
+        self.tile_size = (size // grain | 1) * grain
         self.weight_grid = [axis.distinct.points for axis in axes[: len(axes) - (self.span > 1)]]
         self.distinct_points = math.prod(self.weight_grid)
         self.weight_bytes = self.panel_start(self.distinct_points, 0, 0) * 4
@@ -101,6 +106,13 @@ class WinogradPlan(Algorithm):
 
     def fetches(self, level: str) -> bool:
         return PREFETCH.index(self.config["prefetch"]) >= PREFETCH.index(level)
+
+    def vector_at(self, vector: Expr) -> Expr:
+        """Where a vector's first slot lies in its tile's workspace."""
+        if self.run_vectors == 1:
+            return vector * self.slots * self.lanes
+        within = vector & (self.run_vectors - 1)
+        return ((vector - within) * self.slots + within) * self.lanes
 
     def panel_start(self, point: Expr, group: Expr, column: Expr) -> Expr:
         """In U, which is [distinct point, group, panel, step, plane, vector, lane]."""

@@ -9,6 +9,8 @@ stored with its last axis untransformed, at a half to a third of the size, and t
 applied in registers, for two points of opposite sign at a time.
 """
 
+import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -62,7 +64,7 @@ class Product:
                     for bundle in self._bundles():
                         with f.loop(self.row_tiles, name="row_tile") as row_tile:
                             at = row_tile * plan.rows * plan.tile_size
-                            work = self.work + f.let(at + point * plan.span * plan.lanes)
+                            work = self.work + f.let(at + point * plan.span * plan.slot_size)
                             zero = f.splat(0, plan.lanes, "float32")
                             tiles = [
                                 RegisterTile(f, plan.rows, vectors, zero) for _ in bundle.places
@@ -141,15 +143,23 @@ class Product:
         passes = ceil_div(plan.span, 2)
         pace = f.let(f.div(width + self.row_tiles * passes - 1, self.row_tiles * passes))
         low = f.let(chunk * plan.depth)
-        with f.loop(low, f.min(low + plan.depth, per_group), name="vector") as vector:
-            start = ((group * per_group + vector) * plan.slots + plan.shift) * lanes
-            lefts = [work + f.let(start + place * lanes) for place in bundle.places]
-            right, count = panel + f.let(self._step(vector) * width), min(channels, lanes)
+        # Vectors that lie side by side in both V and U are one stretch of steps.
+        together = math.gcd(plan.run_vectors, plan.depth, channels // lanes)
+        together = 1 if channels % lanes else together
+        stretches = f.div(f.min(per_group - low, plan.depth), together)
+        with f.loop(stretches, name="stretch") as stretch:
+            vector = f.let(low + stretch * together)
+            start = plan.vector_at(group * per_group + vector) + plan.shift * plan.slot_size
+            lefts = [work + f.let(start + place * plan.slot_size) for place in bundle.places]
+            right = panel + f.let(self._step(vector) * width)
+            count = min(channels, together * lanes)
             if channels > lanes and channels % lanes:
                 count = f.let(f.min(channels - f.mod(vector, plan.in_vectors) * lanes, lanes))
             for left in lefts if fetches else ():
-                for r in range(plan.rows):
-                    f.prefetch(left, r * plan.tile_size + plan.span * lanes, level=2)
+                for r, line in itertools.product(range(plan.rows), range(0, together * lanes, 16)):
+                    f.prefetch(
+                        left, r * plan.tile_size + plan.span * plan.slot_size + line, level=2
+                    )
 
             def operands(c: Expr) -> list[tuple[Loader, Loader]]:
                 if fetches:
@@ -195,11 +205,11 @@ class Product:
         chunk: Expr,
     ) -> None:
         f, plan, lanes = self.f, self.plan, self.plan.lanes
-        cells, m = [], work + column * plan.slots * lanes
+        cells, columns = [], [f.let(plan.vector_at(column + j)) for j in tiles[0].vectors]
         for index, (tile, place) in enumerate(zip(tiles, bundle.places, strict=True)):
-            start = m + f.let(place * lanes)
+            start = work + f.let(place * plan.slot_size)
             for (r, j), total in tile.sums.items():
-                cells.append((total, start + (r * plan.tile_size + j * plan.slots * lanes)))
+                cells.append((total, start + (r * plan.tile_size + columns[j])))
                 if bundle.scales:
                     total.value *= bundle.scales[index]
         with f.when(chunk > 0):

@@ -156,7 +156,7 @@ class Winograd(WinogradPlan):
             yield f.let(first * self.rows), f.let(last - first)
 
     def _workspace(self, f: Function, slot: Expr, vector: Expr) -> Memory:
-        at = slot * self.tile_size + vector * self.slots * self.lanes
+        at = slot * self.tile_size + self.vector_at(vector)
         return f.memory(self.region("work")) + f.let(at)
 
     def _ahead(self, f: Function, view: View, role: str, vector: Expr, vectors: int) -> Expr:
@@ -191,10 +191,10 @@ class Winograd(WinogradPlan):
             return f.load(x, offset(index), f.lanes(lanes, c * lanes, layer.in_channels, inside))
 
         def store(index: Index, value: Expr) -> None:
-            at = (self._point(index) + self.shift) * lanes
+            at = (self._point(index) + self.shift) * self.slot_size
             f.store(v, at, value)
             if self.fetches("all"):
-                f.prefetch(v, at + self.slots * lanes)
+                f.prefetch(v, at + self.slots * self.slot_size)
 
         transform(f, self.axes, "b", f.memory(self.region("tile")), load, store, inputs.line_exists)
 
@@ -236,8 +236,8 @@ class Winograd(WinogradPlan):
 
         def load(index: Index) -> Expr:
             if self.fetches("all"):
-                f.prefetch(m, (self._point(index) + self.slots) * lanes)
-            return f.load(m, self._point(index) * lanes, lanes)
+                f.prefetch(m, (self._point(index) + self.slots) * self.slot_size)
+            return f.load(m, self._point(index) * self.slot_size, lanes)
 
         transform(
             f,
