@@ -24,7 +24,7 @@ from tunecli.spec.workloads import load_workloads
 from tunecli.targets.backend import describe
 from tunecli.templates import templates
 from tunecli.templates.x86.emit.frame import Function
-from tunecli.templates.x86.emit.pieces import Grid, pieces_per_home
+from tunecli.templates.x86.emit.pieces import Grid, Side, pieces_per_home
 
 # Each core's speed. Efficiency cores, or cores that a neighbour shares, run at about half.
 MACHINES = {
@@ -35,14 +35,15 @@ MACHINES = {
 }
 
 
-def sizes(items: int, parts: int) -> list[int]:
-    return [(part + 1) * items // parts - part * items // parts for part in range(parts)]
+def sizes(side: Side, homes: int, pieces: int = 1) -> list[int]:
+    starts = [side.start(piece, homes, pieces) for piece in range(homes * pieces + 1)]
+    return [end - start for start, end in itertools.pairwise(starts)]
 
 
 def grid_pieces(grid: Grid, threads: int) -> list[int]:
     cuts = grid.cuts(threads)
-    pixels = sizes(grid.pixels.items, cuts.pixel_homes * cuts.pixel_pieces)
-    channels = sizes(grid.channels.items, cuts.channel_homes * cuts.channel_pieces)
+    pixels = sizes(grid.pixels, cuts.pixel_homes, cuts.pixel_pieces)
+    channels = sizes(grid.channels, cuts.channel_homes, cuts.channel_pieces)
     return [
         pixels[down * cuts.pixel_pieces + pixel] * channels[across * cuts.channel_pieces + channel]
         for down, across, pixel, channel in itertools.product(*map(range, cuts))
@@ -71,7 +72,8 @@ def main_loop(workload: Workload, cpu: Cpu) -> tuple[str, list[int]]:
     def share(f: Function, count: int, real: Any = Function.share) -> Any:
         if announced:
             cycles = announced.pop()
-            loops.append((cycles, sizes(count, cpu.threads * pieces_per_home(cycles, cpu.threads))))
+            pieces = cpu.threads * pieces_per_home(cycles, cpu.threads)
+            loops.append((cycles, sizes(Side(count), pieces)))
         return real(f, count)
 
     with patch.multiple(Function, parallel_grid=parallel_grid, pieces_for=pieces_for, share=share):

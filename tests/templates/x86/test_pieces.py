@@ -73,6 +73,16 @@ def test_a_grid_gives_every_thread_at_most_one_home(pixels, channels, threads, b
     assert cuts.pixel_homes <= pixels and cuts.channel_homes <= channels and min(cuts) >= 1
 
 
+@settings(derandomize=True, deadline=None)
+@given(st.integers(1, 500), st.integers(1, 50), st.integers(1, 64), st.integers(1, 16))
+def test_pieces_cover_a_side_once_and_add_no_blocks(items, block, homes, pieces):
+    side = Side(items, block)
+    starts = [side.start(piece, homes, pieces) for piece in range(homes * pieces + 1)]
+    lengths = np.diff(starts)
+    assert starts[0] == 0 and starts[-1] == items and lengths.min() >= 0
+    assert np.ceil(lengths / block).sum() <= homes * side.blocks(homes)
+
+
 @pytest.mark.parametrize("by_channels", [False, True])
 def test_a_small_image_with_many_channels_keeps_64_cores_busy(by_channels):
     grid = Grid(Side(14, 4), Side(32), 1e8, by_channels)

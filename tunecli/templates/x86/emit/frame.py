@@ -12,7 +12,7 @@ from tunecli.core.tensors import Signature, Tensor
 from tunecli.templates.base import Program
 from tunecli.templates.step import Regions, Step
 from tunecli.templates.tir import Expr, Memory
-from tunecli.templates.x86.emit.pieces import USUAL_PIECES, Cuts, Grid, pieces_per_home
+from tunecli.templates.x86.emit.pieces import USUAL_PIECES, Cuts, Grid, Side, pieces_per_home
 from tunecli.templates.x86.emit.vector import VectorEmitter
 
 PIPELINE = "tunecli-x86"
@@ -148,16 +148,19 @@ class Function(VectorEmitter):
     @contextlib.contextmanager
     def parallel_grid(self, grid: Grid) -> Iterator[tuple[Range, Range]]:
         """Like `parallel`. Gives the piece's range of pixels and its range of channels."""
-        planned = max(self.cpu.threads, _LARGEST_PLANNED)
-        table = self.table(np.array([grid.cuts(n + 1) for n in range(planned)]), "int64")
+        planned, cut = max(self.cpu.threads, _LARGEST_PLANNED), grid.for_threads(self.cpu.threads)
+        table = self.table(np.array([cut.cuts(n + 1) for n in range(planned)]), "int64")
         row = (self.min(self.threads, planned) - 1) * len(Cuts._fields)
         cuts = Cuts(*(table(row + column) for column in range(len(Cuts._fields))))
         with self.parallel(math.prod(cuts)):
             down, across, pixel, channel = self._digits(self.piece, cuts)
-            pixels = self._part(grid.pixels.items, down, cuts.pixel_homes, pixel, cuts.pixel_pieces)
-            channels = self._part(
-                grid.channels.items, across, cuts.channel_homes, channel, cuts.channel_pieces
-            )
+            pixels: Range = 0, grid.pixels.items
+            channels: Range = 0, grid.channels.items
+            if cut.pixels.items > 1:
+                pixels = self._part(cut.pixels, down, cuts.pixel_homes, pixel, cuts.pixel_pieces)
+            if cut.channels.items > 1:
+                homes, pieces = cuts.channel_homes, cuts.channel_pieces
+                channels = self._part(cut.channels, across, homes, channel, pieces)
             with self.when(self.all(pixels[0] < pixels[1], channels[0] < channels[1])):
                 yield pixels, channels
 
@@ -168,18 +171,15 @@ class Function(VectorEmitter):
             number = self.let(self.div(number, base))
         return [number, *reversed(digits)]
 
-    def _part(self, items: int, home: Expr, homes: Expr, piece: Expr, pieces: Expr) -> Range:
-        if items == 1:
-            return 0, 1
-        return self._range(items, home * pieces + piece, homes * pieces)
-
-    def _range(self, count: Expr, part: Expr, parts: Expr) -> Range:
-        first, last = (self.div((part + n) * count, parts) for n in (0, 1))
+    def _part(self, side: Side, home: Expr, homes: Expr, piece: Expr, pieces: Expr) -> Range:
+        number = home * pieces + piece
+        first, last = (side.start(number + n, homes, pieces, self.div) for n in (0, 1))
         return self.let(first, "first"), self.let(last, "last")
 
     def share(self, count: Expr) -> Range:
         """This piece's range of `count` items."""
-        return self._range(count, self.piece, self.pieces)
+        first, last = (self.div((self.piece + n) * count, self.pieces) for n in (0, 1))
+        return self.let(first, "first"), self.let(last, "last")
 
     @contextlib.contextmanager
     def each(self, extents: Sequence[int]) -> Iterator[list[Expr]]:
