@@ -46,49 +46,58 @@ def model(body, x="1,4,8,8", outputs="float y", opset=20, **constants):
 
 
 @pytest.mark.parametrize(
-    ("after", "folded", "left_out"),
+    ("after", "folded", "others", "left_out"),
     [
-        ("b = BatchNormalization(a, c, c, c, c)  y = Relu(b)", "bias relu", ""),
-        ("b = Mul(a, column)  d = Add(column, b)  y = Clip(d, zero, six)", "bias relu6", ""),
-        ("b = Identity(a)  d = Add(x, b)  y = Sigmoid(d)", "residual sigmoid", ""),
-        ("b = Sigmoid(a)  y = Mul(a, b)", "silu", ""),
-        ("y = Gelu(a)", "gelu", ""),
-        ("b = Div(a, root) d = Erf(b) e = Add(d, one) f = Mul(a, e) y = Mul(f, half)", "gelu", ""),
-        ("y = LeakyRelu<alpha = 0.1>(a)", "leaky_relu", ""),
-        ('y = Gelu<approximate = "tanh">(a)', "", "Gelu"),
-        ("y = Clip(a, zero, one)", "", "Clip"),
-        ("y = Add(a, row)", "", "Add"),
-        ("y = Add(a, a)", "", "Add"),
-        ("b = Relu(a)  y = BatchNormalization(b, c, c, c, c)", "relu", "BatchNormalization"),
-        ("b = Relu(a)  y = Add(b, x)", "relu", "Add"),
-        ("b = Relu(a)  y = Concat<axis = 1>(a, b)", "", "Relu Concat"),
-        ("y = other.Relu(a)", "", "Relu"),
-        ("y = Relu<limit = 3.0>(a)", "", "Relu"),
-        ("y = Relu(a, c)", "", "Relu"),
+        ("b = BatchNormalization(a, c, c, c, c)  y = Relu(b)", "bias relu(x)", "", ""),
+        ("b = Mul(a, column)  d = Add(column, b)  y = Clip(d, zero, six)", "bias relu6(x)", "", ""),
+        ("b = Identity(a)  d = Add(x, b)  y = Sigmoid(d)", "sigmoid(x + residual)", "", ""),
+        ("b = Sigmoid(a)  y = Mul(a, b)", "silu(x)", "", ""),
+        ("y = Gelu(a)", "gelu(x)", "", ""),
+        (
+            "b = Div(a, root) d = Erf(b) e = Add(d, one) f = Mul(a, e) y = Mul(f, half)",
+            "gelu(x)",
+            "",
+            "",
+        ),
+        ("y = LeakyRelu<alpha = 0.1>(a)", "leaky_relu(x, 0.1)", "", ""),
+        ('y = Gelu<approximate = "tanh">(a)', "gelu_tanh(x)", "", ""),
+        ("y = Clip(a, zero, one)", "clip(x, 0, 1)", "", ""),
+        ("y = Add(a, row)", "x", "elementwise", ""),
+        ("y = Add(a, a)", "x + x", "", ""),
+        ("b = Relu(a)  y = BatchNormalization(b, c, c, c, c)", "x", "elementwise", ""),
+        ("b = Relu(a)  y = Add(b, x)", "relu(x) + residual", "", ""),
+        ("b = Relu(a)  y = Concat<axis = 1>(a, b)", "x", "elementwise concat", ""),
+        ("y = other.Relu(a)", "x", "", "Relu"),
+        ("y = Relu<limit = 3.0>(a)", "x", "", "Relu"),
+        ("y = Relu(a, c)", "x", "", "Relu"),
         (
             "y, m, v = BatchNormalization<training_mode = 1>(a, c, c, c, c)",
+            "x",
             "",
             "BatchNormalization",
         ),
-        ("t = Cast<to = 9>(one)  b = Dropout(a, half, t)  y = Relu(b)", "", "Dropout Relu"),
-        ("b, mask = Dropout(a)  y = Where(mask, b, x)", "", "Dropout Where"),
-        ("y = com.microsoft.BiasGelu(a, column)", "bias gelu", ""),
-        ("y = com.microsoft.QuickGelu<alpha = 1.0>(a)", "silu", ""),
-        ("y = com.microsoft.QuickGelu(a)", "", "QuickGelu"),
+        (
+            "t = Cast<to = 9>(one)  b = Dropout(a, half, t)  y = Relu(b)",
+            "x",
+            "elementwise",
+            "Dropout",
+        ),
+        ("b, mask = Dropout(a)  y = Where(mask, b, x)", "x", "", "Dropout Where"),
+        ("y = com.microsoft.BiasGelu(a, column)", "bias gelu(x)", "", ""),
+        ("y = com.microsoft.QuickGelu<alpha = 1.0>(a)", "silu(x)", "", ""),
+        ("y = com.microsoft.QuickGelu(a)", "x * sigmoid(x * 1.702)", "", ""),
     ],
 )
-def test_what_folds_into_a_convolution_and_what_is_listed(run, after, folded, left_out):
-    (conv,), printed = run(model(f"a = Conv(x, w)  {after}"))
-    op = conv.op
-    found = ["bias"] * op.bias + ["residual"] * op.residual + [op.activation]
-    assert " ".join(found).removesuffix("none").strip() == folded
+def test_what_folds_into_a_convolution_and_what_is_listed(run, after, folded, others, left_out):
+    (conv, *rest), printed = run(model(f"a = Conv(x, w)  {after}"))
+    assert "bias " * conv.op.bias + str(conv.op.tail) == folded
+    assert [workload.op.op for workload in rest] == others.split()
     assert [line.split(": ")[1] for line in printed.splitlines()] == left_out.split()
-    assert op.negative_slope == (0.1 if folded == "leaky_relu" else 0.01)
 
 
 def test_nothing_folds_over_an_output_of_the_model(run):
-    (conv,), printed = run(model("a = Conv(x, w)  y = Relu(a)", outputs="float a, float y"))
-    assert conv.op.activation == "none" and "Relu" in printed
+    (conv, relu), _ = run(model("a = Conv(x, w)  y = Relu(a)", outputs="float a, float y"))
+    assert conv.op.activation == "none" and str(relu.op.expression) == "relu(x0)"
 
 
 def test_dynamic_shapes(run):
@@ -245,7 +254,7 @@ def test_the_factors_of_gemm_are_named(run):
 
 def test_a_bias_that_is_computed_is_not_bound_once(run):
     body = "b = ReduceMean<axes = [0, 2, 3], keepdims = 0>(x)  y = Conv(x, w, b)"
-    (conv,), _ = run(model(body, opset=13))
+    (_, conv), _ = run(model(body, opset=13))
     assert conv.op.bias and not conv.op.constant_weights
 
 
@@ -342,9 +351,10 @@ def test_layers_after_a_fused_transformer_node_are_read(run):
         a = com.microsoft.Attention<num_heads = 2>(x, qkv)
         b = com.microsoft.SkipLayerNormalization(a, x, row)
         y = com.microsoft.FusedMatMul<transB = 1, alpha = 0.5>(b, x)"""
-    (product,), printed = run(model(body, x="2,5,8", qkv=(8, 24)))
+    (*_, norm, product), printed = run(model(body, x="2,5,8", qkv=(8, 24)))
     assert (product.op.batch, product.op.m, product.op.n, product.op.k) == (2, 5, 5, 8)
-    assert "Attention: " in printed and "FusedMatMul: the Mul within it" in printed
+    assert "Attention: " in printed and norm.op.op == "layer_norm"
+    assert str(product.op.tail) == "x * 0.5"
 
 
 @pytest.mark.parametrize("level", [None, "ORT_ENABLE_ALL"])

@@ -41,7 +41,7 @@ class Pace:
 
 
 _clocks: dict[str, Clock] = {}
-_ways: dict[str, tuple[Clock, float]] = {}  # of this process's peer, with their errors
+_ways: dict[str, tuple[Clock, float | None]] = {}  # of this process's peer, with their errors
 
 
 def pace(name: str, turn_ms: float, cold: bool = False) -> Pace:
@@ -157,6 +157,20 @@ def _peer_clock(peer: Peer, job: Job, call: Callable[[], Any]) -> Clock:
         return graphs.clock(peer.library().capture, call, job.target)
     timer = timeit.Timer(call, _evictor(peer, job.target) if job.cache == "cold" else "pass")
     return lambda calls: timer.timeit(calls) * 1e3 / calls
+
+
+def _plain_clock(call: Callable[[], Any]) -> Clock:
+    timer = timeit.Timer(call)
+    return lambda calls: timer.timeit(calls) * 1e3 / calls
+
+
+def enter_call(name: str, call: Callable[[], Any]) -> None:
+    _clocks[name] = _plain_clock(call)
+
+
+def offer_way(name: str, call: Callable[[], Any], error: float | None) -> None:
+    """For `keep_fastest_way` to choose from."""
+    _ways[name] = _plain_clock(call), error
 
 
 def _reason(error: Exception) -> str:

@@ -11,6 +11,7 @@ from typing import Any
 from tunecli.bench import contenders
 from tunecli.bench.arena import Arena
 from tunecli.bench.contenders import BASELINE, OURS, Pace
+from tunecli.core.machine import Target
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.results import Result, Timing
 from tunecli.measure.worker import Call, Worker, WorkerLost
@@ -28,7 +29,7 @@ _LOST = ("crash", "timeout", "out_of_memory")
 
 
 @dataclass
-class _Entry:
+class Entry:
     """A contender. It runs in each of `workers` in rotation."""
 
     name: str
@@ -45,7 +46,7 @@ class _Entry:
             try:
                 return arena.alone(self.workers[process], *call)
             except WorkerLost as lost:
-                self.timing = _timing(lost)
+                self.timing = timing_of(lost)
         return None
 
     def take_turn(self, arena: Arena, visit: int) -> None:
@@ -69,7 +70,7 @@ class _Entry:
         )
 
 
-def _timing(*outcomes: Outcome | WorkerLost) -> Timing:
+def timing_of(*outcomes: Outcome | Timing | WorkerLost) -> Timing:
     """Of the first failure, if there is one."""
     outcome = next((o for o in outcomes if o.status != "ok"), outcomes[0])
     if isinstance(outcome, WorkerLost):
@@ -78,26 +79,85 @@ def _timing(*outcomes: Outcome | WorkerLost) -> Timing:
 
 
 @dataclass
-class Contest:
+class Turns:
+    """What the timings of a kernel and of a whole model share."""
+
     arena: Arena
     ours: Sequence[Worker]
     peers: dict[Peer, Worker]
+    baseline: tuple[Path, str] | None  # a folder, and a name in it
+
+    def entries(
+        self,
+        ours: Sequence[Worker],
+        timings: dict[str, Timing],
+        peers: dict[Peer, Timing | WorkerLost],
+        target: Target,
+        cold: bool,
+    ) -> dict[str, Entry]:
+        """Of those that have been entered in their processes, and of the calibration."""
+        arena, turn_ms = self.arena, _PAIRED_TURN_MS if self.baseline else _TURN_MS
+        entries = [Entry(name, ours, timing, turn_ms, cold) for name, timing in timings.items()]
+        for peer, timing in peers.items():
+            timing = timing_of(timing) if isinstance(timing, WorkerLost) else timing
+            entries.append(entry := Entry(peer.name, [self.peers[peer]], timing, _TURN_MS, cold))
+            chosen = entry.attempt(arena, 0, contenders.keep_fastest_way, peer, _TURN_MS, cold)
+            entry.timing = chosen or entry.timing
+        for name in arena.alone(ours[0], contenders.enter_probes, target):
+            entries.append(Entry(name, ours[:1], Timing(status="ok"), _PROBE_TURN_MS))
+        return {entry.name: entry for entry in entries}
+
+    def timed(
+        self, result: Result, entries: dict[str, Entry], undecided: Callable[[Result], bool]
+    ) -> Result:
+        """With a baseline, timing goes on for a while as long as the result is `undecided`."""
+        for _ in range(_MOST_BATCHES):
+            self._take_turns(entries)
+            result = self._with_timings(result, entries)
+            if not (self.baseline and undecided(result)):
+                break
+        return result
+
+    def _take_turns(self, entries: dict[str, Entry]) -> None:
+        kernels = [entries[name] for name in (OURS, BASELINE) if name in entries]
+        others = [entry for entry in entries.values() if entry not in kernels]
+        processes = len(entries[OURS].workers)
+        visits = math.ceil(_VISITS / processes) * processes
+        pairs = math.ceil(_PAIRS / visits) if self.baseline else 1
+        for visit in range(visits):
+            for pair in range(pairs):
+                for entry in kernels if (visit + pair) % 2 else reversed(kernels):
+                    if any(k.timing.status in _LOST for k in kernels):
+                        return  # it took the process that both run in with it
+                    entry.take_turn(self.arena, visit)
+            for entry in others:
+                entry.take_turn(self.arena, visit)
+
+    def _with_timings(self, result: Result, entries: dict[str, Entry]) -> Result:
+        timings = {name: entry.timed() for name, entry in entries.items()}
+        result = result.model_copy(update=dict(timings[OURS]))
+        result.baseline = timings.get(BASELINE)
+        peers = {peer: timings[peer.name] for peer in self.peers if peer.name in timings}
+        result.peers = {peer.name: timing for peer, timing in peers.items()} or None
+        rivals_ms = [t.median_ms for peer, t in peers.items() if peer.counted and t.median_ms]
+        result.ratio = min(rivals_ms) / result.median_ms if rivals_ms and result.median_ms else None
+        if "compute" in timings:
+            result.calibration_ms = timings["compute"].samples_ms
+            result.memory_calibration_ms = timings["memory"].samples_ms
+        return result
+
+
+@dataclass
+class Contest(Turns):
     folder: Path  # private to this run
     plan: Plan
-    baseline: tuple[Path, str] | None = None  # a folder, and a kernel's name in it
 
     def run(self, undecided: Callable[[Result], bool]) -> Result:
-        """With a baseline, timing goes on for a while as long as the result is `undecided`."""
         candidate, outcome = self._first_that_works()
         result = self.plan.result(candidate, outcome)
         if outcome.status == "ok":
             try:
-                entries = self._enter(candidate, outcome)
-                for _ in range(_MOST_BATCHES):
-                    self._take_turns(entries)
-                    result = self._with_timings(result, entries)
-                    if not (self.baseline and undecided(result)):
-                        break
+                result = self.timed(result, self._enter(candidate, outcome), undecided)
             except WorkerLost as lost:  # the other workloads go on
                 result = self.plan.result(candidate, lost.outcome)
         self.arena.together([(worker, (contenders.release,)) for worker in self.arena.workers])
@@ -115,7 +175,7 @@ class Contest:
                 break
         return candidate, outcome
 
-    def _enter(self, candidate: Candidate, outcome: Outcome) -> dict[str, _Entry]:
+    def _enter(self, candidate: Candidate, outcome: Outcome) -> dict[str, Entry]:
         job, arena, first, shared = self.plan.job, self.arena, self.ours[0], self.folder / "case"
         ours = self.ours[: job.affordable_processes]
         cold = job.cache == "cold"
@@ -132,7 +192,7 @@ class Contest:
             entered = [arena.together([call])[0] for call in calls]
         else:
             entered = arena.together(calls)
-        timings = {OURS: _timing(outcome, *entered[len(peers) :])}
+        timings = {OURS: timing_of(outcome, *entered[len(peers) :])}
         if self.baseline:
             # Ours is exported too: the same kernel may be a tenth slower where the JIT puts it.
             exported = self.folder / job.key
@@ -140,42 +200,7 @@ class Contest:
             for role, kernel in (OURS, (exported, OURS)), (BASELINE, self.baseline):
                 call = contenders.enter_export, role, job, *kernel
                 calls = [(w, (*call, None if w is first else shared)) for w in ours]
-                timings[role] = _timing(*arena.together(calls))
-        turn_ms = _PAIRED_TURN_MS if self.baseline else _TURN_MS
-        entries = [_Entry(name, ours, timing, turn_ms, cold) for name, timing in timings.items()]
-        for (peer, worker), timing in zip(peers.items(), entered, strict=False):
-            timing = _timing(timing) if isinstance(timing, WorkerLost) else timing
-            entries.append(entry := _Entry(peer.name, [worker], timing, _TURN_MS, cold))
-            chosen = entry.attempt(arena, 0, contenders.keep_fastest_way, peer, _TURN_MS, cold)
-            entry.timing = chosen or entry.timing
-        for name in arena.alone(first, contenders.enter_probes, job.target):
-            entries.append(_Entry(name, [first], Timing(status="ok"), _PROBE_TURN_MS))
-        return {entry.name: entry for entry in entries}
-
-    def _take_turns(self, entries: dict[str, _Entry]) -> None:
-        kernels = [entries[name] for name in (OURS, BASELINE) if name in entries]
-        others = [entry for entry in entries.values() if entry not in kernels]
-        processes = len(entries[OURS].workers)
-        visits = math.ceil(_VISITS / processes) * processes
-        pairs = math.ceil(_PAIRS / visits) if self.baseline else 1
-        for visit in range(visits):
-            for pair in range(pairs):
-                for entry in kernels if (visit + pair) % 2 else reversed(kernels):
-                    if any(k.timing.status in _LOST for k in kernels):
-                        return  # it took the process that both run in with it
-                    entry.take_turn(self.arena, visit)
-            for entry in others:
-                entry.take_turn(self.arena, visit)
-
-    def _with_timings(self, result: Result, entries: dict[str, _Entry]) -> Result:
-        timings = {name: entry.timed() for name, entry in entries.items()}
-        result = result.model_copy(update=dict(timings[OURS]))
-        result.baseline = timings.get(BASELINE)
-        peers = {peer: timings[peer.name] for peer in self.peers if peer.name in timings}
-        result.peers = {peer.name: timing for peer, timing in peers.items()} or None
-        rivals_ms = [t.median_ms for peer, t in peers.items() if peer.counted and t.median_ms]
-        result.ratio = min(rivals_ms) / result.median_ms if rivals_ms and result.median_ms else None
-        if "compute" in timings:
-            result.calibration_ms = timings["compute"].samples_ms
-            result.memory_calibration_ms = timings["memory"].samples_ms
-        return result
+                timings[role] = timing_of(*arena.together(calls))
+        return self.entries(
+            ours, timings, dict(zip(peers, entered, strict=False)), job.target, cold
+        )

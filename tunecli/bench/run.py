@@ -10,12 +10,15 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from platform import python_version
+from typing import TYPE_CHECKING
 
 from tunecli import __version__
 from tunecli.bench import contenders
 from tunecli.bench.arena import Arena
 from tunecli.bench.baseline import Baseline
 from tunecli.bench.contest import Contest
+from tunecli.bench.model_contest import ModelContest
+from tunecli.commands.export import export_models
 from tunecli.core.errors import InputError
 from tunecli.core.log import append
 from tunecli.core.machine import Target
@@ -27,9 +30,12 @@ from tunecli.measure.pool import kernel_worker
 from tunecli.measure.worker import SETUP_TIMEOUT_S, Worker, WorkerLost
 from tunecli.ops.loading import load_plugins
 from tunecli.ops.workload import Workload
-from tunecli.peers import choose_peers
+from tunecli.peers import OPENVINO_DEFAULT, PEERS, choose_peers
 from tunecli.targets.backend import split_target
 from tunecli.tuning.plan import make_plans
+
+if TYPE_CHECKING:
+    from tunecli.models.onnx_model import OnnxModel
 
 
 def bench(
@@ -39,10 +45,14 @@ def bench(
     baseline: Baseline | None = None,
     processes: int = 1,
     on_result: Callable[[Result], None] = lambda result: None,
+    models: Sequence["OnnxModel"] = (),
 ) -> Results:
     """Our kernels run in so many `processes`, and each peer in one of its own."""
     peers = choose_peers(against, split_target(settings.target)[0])
+    if models and PEERS["openvino"] in peers:
+        peers.append(OPENVINO_DEFAULT)
     with Arena() as arena, tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
+        exported = export_models(models, settings, Path(folder, "models")) if models else []
         ours = [arena.add(kernel_worker(settings))]
         target: Target = ours[0].ready()[-1]
         plans = make_plans(workloads, target, settings, partial(arena.alone, ours[0]))
@@ -61,7 +71,7 @@ def bench(
         versions = {peer.name: w.ready()[-1] for peer, w in rivals.items() if peer.counted}
         results = Results(
             machine=vars(target.machine),
-            cache=" and ".join(sorted({plan.job.cache for plan in plans})),
+            cache=" and ".join(sorted({p.job.cache for p in plans} | {r.cache for r in exported})),
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             commit=_commit(),
             libraries=_libraries() | versions,
@@ -69,16 +79,29 @@ def bench(
             caveats={p.name: text for p in rivals if (text := p.caveat(target))} or None,
             results=[],
         )
+
+        def undecided(result: Result) -> bool:
+            return bool(baseline and baseline.undecided(result, len(plans) + len(models)))
+
+        def finish(result: Result) -> None:
+            results.results.append(result)
+            if settings.log.is_file():
+                _log(settings.log, results, result)
+            on_result(result)
+
         for plan in plans:
             workload = plan.workload
             arena.timeout_s = settings.timeout or max(SETUP_TIMEOUT_S, workload.op.flops() / 2e8)
             kernel = baseline.kernel_for(workload.name, workload.key) if baseline else None
-            contest = Contest(arena, ours, rivals, Path(folder), plan, kernel)
-            result = contest.run(lambda r: bool(baseline and baseline.undecided(r, len(plans))))
-            results.results.append(result)
-            if settings.log.is_file():
-                _log(settings.log, results, result, workload.origin)
-            on_result(result)
+            entered = {peer: w for peer, w in rivals.items() if peer != OPENVINO_DEFAULT}
+            finish(Contest(arena, ours, entered, kernel, Path(folder), plan).run(undecided))
+        for model, result in zip(models, exported, strict=True):
+            arena.timeout_s = settings.timeout or SETUP_TIMEOUT_S
+            kernel = baseline.kernel_for(model.name, model.key) if baseline else None
+            contest = ModelContest(
+                arena, ours, rivals, kernel, model, Path(folder, "models"), target
+            )
+            finish(contest.run(result, undecided))
     return results
 
 

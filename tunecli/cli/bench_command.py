@@ -53,11 +53,12 @@ def command(
 
     if not baseline and (markdown or junit or flags["threshold"]):
         raise InputError("--markdown, --junit and --threshold are for verdicts: give --baseline")
-    workloads, settings = options.resolve(
-        specs, only, json_path=json_path, summaries=[markdown, junit], **flags
+    workloads, models, settings = options.resolve(
+        specs, only, json_path=json_path, summaries=[markdown, junit], whole_models=True, **flags
     )
     options.warn_of_missing_log(settings)
     options.warn_of_too_many_threads(settings)
+    options.warn_of_guessed_sizes(models)
     base = Baseline(baseline, settings.threshold, only) if baseline else None
     results = bench(
         workloads,
@@ -66,6 +67,7 @@ def command(
         base,
         processes or (_PROCESSES if json_path or baseline else 1),
         lambda result: click.echo(progress_line(result), err=True),
+        models,
     )
     results.only = list(only) or None
     try:

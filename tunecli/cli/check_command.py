@@ -26,16 +26,21 @@ def command(samples: int, json_path: Path | None, **flags: Any) -> None:
     from tunecli.report.table import Table
     from tunecli.report.text import printable
 
-    workloads, settings = options.resolve(json_path=json_path, **flags)
+    workloads, models, settings = options.resolve(json_path=json_path, **flags)
     results = check(
         workloads,
         settings,
         samples,
         lambda r: click.echo(f"{printable(r.name)}: {r.status}", err=True),
+        [] if flags["only"] else models,
     )
     rows = []
     for result in results.results:
         extra = result.model_extra or {}
+        if "candidates" not in extra:  # a whole model
+            error = "" if result.error is None else f"{result.error:.1e}"
+            rows.append([result.name, result.status, "the whole model", error, "", ""])
+            continue
         passed = [c for c in extra["candidates"] if c["status"] in ("ok", "built")]
         errors = [c["error"] for c in passed if "error" in c]
         worst = f"{max(errors):.1e}" if errors else ""

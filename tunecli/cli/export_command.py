@@ -12,14 +12,16 @@ from tunecli.cli import options
 @options.timeout
 @options.json
 def command(out: Path, json_path: Path | None, **flags: Any) -> None:
-    """Write the best kernels as a folder that tunecli.load opens."""
+    """Write the best kernels, and whole models, as a folder that tunecli.load opens."""
     from tunecli.cli import terminal
     from tunecli.commands.export import export
     from tunecli.report.table import Table
 
-    workloads, settings = options.resolve(json_path=json_path, export=out, **flags)
+    workloads, models, settings = options.resolve(
+        json_path=json_path, export=out, whole_models=True, **flags
+    )
     options.warn_of_missing_log(settings)
-    results = export(workloads, settings, out)
+    results = export(workloads, settings, out, models)
     rows = [
         [r.name, r.status, r.template, "tuned" if r.tuned else "default (untuned)"]
         for r in results.results

@@ -14,6 +14,7 @@ from tunecli.core.outputs import MANIFEST, check_outputs
 
 if TYPE_CHECKING:
     from tunecli.core.settings import Settings
+    from tunecli.models.onnx_model import OnnxModel
     from tunecli.ops.workload import Workload
 
 
@@ -58,6 +59,16 @@ def workloads(required: bool = True) -> Callable[[Any], Any]:
         click.argument(
             "specs", metavar=usage, type=FILE, nargs=-1, required=required, callback=_on_linux
         ),
+        click.option(
+            "--shape",
+            "shapes",
+            metavar="NAME=SIZES",
+            multiple=True,
+            help="Of a model: an input (x=1x3x224x224) or a named dimension (batch=8).",
+        ),
+        click.option(
+            "--inputs", "feeds_file", type=FILE, help="Of a model: real inputs, as an .npz file."
+        ),
         click.option("--only", metavar="GLOB", multiple=True, help="Only workloads so named."),
         click.option(
             "--template", "templates", metavar="GLOB", multiple=True, help="Only these templates."
@@ -98,23 +109,56 @@ def resolve(
     json_path: Path | None = None,
     export: Path | None = None,
     summaries: Sequence[Path | None] = (),
+    shapes: Sequence[str] = (),
+    feeds_file: Path | None = None,
+    whole_models: bool = False,
     **flags: Any,
-) -> tuple[list["Workload"], "Settings"]:
+) -> tuple[list["Workload"], list["OnnxModel"], "Settings"]:
     """Read what `workloads` and the settings' options gave. No SPEC means all in the log.
 
     `json_path`, the folder `export` and the `summaries` are what the command will write.
+    Unless it takes `whole_models`, a model's nodes are workloads, which `only` picks from.
     """
     from tunecli.ops.loading import load_plugins
     from tunecli.spec.settings import load_settings
     from tunecli.spec.workloads import load_workloads, logged_workloads, select
 
     settings = load_settings(config, flags)
-    inputs = [*specs, settings.log, *settings.plugins, Path(config or "")]
+    inputs = [*specs, settings.log, *settings.plugins, Path(config or ""), feeds_file or Path()]
     if export:
         check_outputs(inputs, export / MANIFEST, kind="export")
         inputs += [export, export / MANIFEST]
     check_outputs(inputs, json_path, kind="results")
     check_outputs([*inputs, json_path or Path()], *summaries)
     load_plugins(settings.plugins)
-    found = load_workloads(specs) if specs else logged_workloads(settings.log)
-    return select(found, only), settings
+    paths = [path for path in specs if path.suffix.lower() == ".onnx"]
+    files = [path for path in specs if path not in paths]
+    if not paths and (shapes or feeds_file):
+        raise InputError("--shape and --inputs are for ONNX models, and no SPEC is one")
+    found = load_workloads(files) if specs else logged_workloads(settings.log)
+    models = _open_models(paths, shapes, feeds_file) if paths else []
+    for model in models:
+        if model.name in [workload.name for workload in found]:
+            raise InputError(f"a workload has the name of {model.path}, {model.name!r}: rename one")
+    if whole_models:
+        chosen = select([*found, *models], only)
+        return [w for w in found if w in chosen], [m for m in models if m in chosen], settings
+    found += [workload for model in models for workload in model.workloads()]
+    return select(found, only), models, settings
+
+
+def _open_models(
+    paths: Sequence[Path], shapes: Sequence[str], feeds_file: Path | None
+) -> list["OnnxModel"]:
+    try:
+        from tunecli.models.onnx_model import open_models
+    except ImportError:
+        raise InputError("reading ONNX needs an extra: pip install 'tunecli[onnx]'") from None
+    return open_models(paths, shapes, feeds_file)
+
+
+def warn_of_guessed_sizes(models: Sequence["OnnxModel"]) -> None:
+    """For commands that time kernels."""
+    for model in models:
+        if model.guessed:
+            _warn("%s is timed on %s; --shape gives other sizes", model.path, model.example())

@@ -7,6 +7,7 @@ from tunecli.cli import options
 
 if TYPE_CHECKING:
     from tunecli.core.records import Candidate
+    from tunecli.models.onnx_model import OnnxModel
     from tunecli.tuning.plan import Plan
 
 _FEW = 20  # workloads, for which more workers would take longer to start than they save
@@ -24,7 +25,7 @@ def command(form: str | None, **flags: Any) -> None:
     from tunecli.measure.trial import listing
     from tunecli.tuning.plan import default_of, make_plans
 
-    workloads, settings = options.resolve(**flags)
+    workloads, models, settings = options.resolve(**flags)
     options.warn_of_missing_log(settings)
     with open_pool(settings, workers=None if len(workloads) > _FEW else 1) as pool:
         plans = make_plans(workloads, pool.target, settings, pool.call)
@@ -36,6 +37,30 @@ def command(form: str | None, **flags: Any) -> None:
         ranked = pool.map(partial(default_of, pool.target, settings), untuned)
         for plan in plans:
             click.echo(_description(plan, plan.best.candidate if plan.best else next(ranked)))
+    for model in models:
+        click.echo(_summary(model))
+
+
+def _summary(model: "OnnxModel") -> str:
+    """Last, where it is still on the screen."""
+    from tunecli.report.text import counted, printable
+
+    graph = model.proto.graph
+    ports = [*model.ports(graph.input), *model.ports(graph.output)]
+    rows = [
+        (printable(port.name), printable(f"{port.dtype or port.type}{port.shape}"))
+        for port in ports
+    ]
+    if model.is_dynamic:
+        rows.append(("sizes", model.example()))
+    nodes = [node for piece in model.pieces for node in piece.graph.nodes]
+    work = sum(node.op.flops() for node in nodes) / 1e9
+    calls = counted(len(model.pieces), "native call")
+    rows.append(("tunecli", f"{counted(len(nodes), 'kernel')} in {calls}, {work:.4g} GFLOP"))
+    if reasons := model.reasons():
+        left = counted(len(model.division.left), "node")
+        rows.append(("host", f"ONNX Runtime runs {left}, about {model.host_share:.0%} of the work"))
+    return _block(f"{printable(model.name)}: model", rows + [("left", why) for why in reasons])
 
 
 def _description(plan: "Plan", chosen: "Candidate") -> str:
@@ -69,6 +94,10 @@ def _description(plan: "Plan", chosen: "Candidate") -> str:
         )
     else:
         rows.append(("default", f"untuned: {chosen.template} {knobs}"))
+    return _block(f"{printable(workload.name)}: {op.op}", rows)
+
+
+def _block(heading: str, rows: list[tuple[str, str]]) -> str:
     width = max(len(label) for label, _ in rows)
     lines = [f"  {label:{width}}  {text}" for label, text in rows]
-    return "\n".join([f"{printable(workload.name)}: {op.op}", *lines, ""])
+    return "\n".join([heading, *lines, ""])

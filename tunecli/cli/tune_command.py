@@ -5,6 +5,7 @@ from typing import Any
 import click
 
 from tunecli.cli import options
+from tunecli.core.errors import InputError
 
 
 @click.command("tune")
@@ -28,8 +29,13 @@ def command(json_path: Path | None, **flags: Any) -> None:
     from tunecli.report.text import EFFECTIVE, figure
     from tunecli.tuning.run import tune
 
-    workloads, settings = options.resolve(json_path=json_path, **flags)
+    workloads, models, settings = options.resolve(json_path=json_path, **flags)
     options.warn_of_too_many_threads(settings)
+    options.warn_of_guessed_sizes(models)
+    for model in models:
+        model.warn_if_mostly_left()
+    if not workloads:
+        raise InputError("there is nothing to tune: `tunecli show` says what is left out, and why")
     with Progress(settings, started) as progress:
         results = tune(workloads, settings, progress, started)
     rows: list[list[object]] = []

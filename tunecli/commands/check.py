@@ -1,9 +1,13 @@
 """Building and checking candidates of every template, without timing them."""
 
 import random
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from tunecli.commands.export import export_models
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.results import Result, Results
 from tunecli.core.settings import Settings
@@ -12,20 +16,35 @@ from tunecli.measure.pool import Measurer
 from tunecli.ops.workload import Workload
 from tunecli.tuning.plan import Plan, new_results
 
+if TYPE_CHECKING:
+    from tunecli.models.onnx_model import OnnxModel
+
 _PASSED = ("ok", "built")
 _REJECTED = ("rejected", "inaccurate")  # sound code that this hardware or tolerance rules out
 
 
 def check(
-    workloads: Sequence[Workload], settings: Settings, trials: int, tell: Callable[[Result], None]
+    workloads: Sequence[Workload],
+    settings: Settings,
+    trials: int,
+    tell: Callable[[Result], None],
+    models: Sequence["OnnxModel"] = (),
 ) -> Results:
-    """The default and `trials` random candidates of each template that applies."""
+    """The default and `trials` random candidates of each template that applies.
+
+    Then, on x86, each model as `export` would write it.
+    """
     with open_pool(settings) as pool:
         plans = [Plan(workload, pool.target, settings) for workload in workloads]
         results = []
         for plan in plans:
             results.append(_check_one(plan, pool, trials, settings.seed))
             tell(results[-1])
+    if models and pool.target.kind == "x86":
+        with tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
+            for result in export_models(models, settings, Path(folder)):
+                results.append(result)
+                tell(result)
     return new_results(pool.target, settings, results)
 
 

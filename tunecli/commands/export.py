@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tunecli.core.errors import InputError
 from tunecli.core.outputs import MANIFEST
@@ -15,15 +15,24 @@ from tunecli.core.settings import Settings
 from tunecli.measure import trial
 from tunecli.measure.local import open_pool
 from tunecli.measure.pool import LocalPool
+from tunecli.models.compiler import Compiler
 from tunecli.ops.workload import Workload
 from tunecli.runtime.manifest import add_to_manifest, store_library, unchecked_entries
 from tunecli.tuning.plan import Plan, make_plans, new_results
+
+if TYPE_CHECKING:
+    from tunecli.models.onnx_model import OnnxModel
 
 _PASSED = ("ok", "built")
 _TOLD = {"template", "config", "source", "tuned", "error"}  # of a result, in the manifest
 
 
-def export(workloads: Sequence[Workload], settings: Settings, folder: Path) -> Results:
+def export(
+    workloads: Sequence[Workload],
+    settings: Settings,
+    folder: Path,
+    models: Sequence["OnnxModel"] = (),
+) -> Results:
     """Each kernel is checked once more first. Others that the folder holds stay."""
     if (folder / MANIFEST).exists():
         unchecked_entries(folder)  # one that is not ours is refused before any work
@@ -39,7 +48,20 @@ def export(workloads: Sequence[Workload], settings: Settings, folder: Path) -> R
                 entries[result.name] = entry | told | {"workload": plan.workload.to_json()}
     if entries:
         add_to_manifest(folder, entries)
+    results += export_models(models, settings, folder) if models else []
     return new_results(pool.target, settings, results)
+
+
+def export_models(models: Sequence["OnnxModel"], settings: Settings, folder: Path) -> list[Result]:
+    """Each is checked first. Of one that fails, nothing stays in the folder."""
+    from tunecli.models.exporting import export_model, require_x86
+
+    if (folder / MANIFEST).exists():
+        unchecked_entries(folder)
+    for model in models:
+        require_x86(model, settings)
+    with Compiler(settings) as compiler:
+        return [export_model(model, compiler, folder) for model in models]
 
 
 def _first_that_works(pool: LocalPool, plan: Plan) -> tuple[Candidate, Outcome]:

@@ -32,6 +32,7 @@ _SUFFIXES: dict[str, Kind] = {
     ".onnx": "model",
     ".py": "program",
 }
+_EXPORTED = (".so", ".plan", ".turn", ".weights")
 _LOG_LINE = re.compile(rb'\{"version": ?\d+, ?"kind":')
 _HEAD_BYTES = 1 << 16
 
@@ -102,7 +103,7 @@ def _check_permission(path: Path, real: Path) -> None:
 
 def _kind_of(file: Path) -> Kind | None:
     """Our own formats are known by their content, whatever they are called."""
-    if file.suffix == ".so" and (file.parent / MANIFEST).is_file():
+    if file.suffix in _EXPORTED and (file.parent / MANIFEST).is_file():
         return "export"
     with file.open("rb") as stream:
         head = stream.read(_HEAD_BYTES).removeprefix(b"\xef\xbb\xbf").lstrip()

@@ -18,14 +18,18 @@ _LEAST_TURNS, _MOST_TURNS, _CONTEST_S = 5, 200, 2.0
 
 
 def best_build(compiler: Compiler, graph: Graph, sources: Sources) -> Built:
+    return compiler.build(graph, best_choice(compiler, graph, sources))
+
+
+def best_choice(compiler: Compiler, graph: Graph, sources: Sources) -> dict[str, Candidate]:
     """A config that won alone may lose among other layers, so each must win there too."""
     logged = logged_candidates(compiler, graph)
     if not logged or not compiler.pool.target.runnable:
-        return compiler.build(graph, logged)
+        return logged
     key = "choice_" + digest(graph.outline(), {k: asdict(c) for k, c in logged.items()})
     if not (verdict := compiler.cache.read(key)):
         verdict = compiler.cache.write(key, {"kept": _contest(compiler, graph, sources, logged)})
-    return compiler.build(graph, {k: logged[k] for k in verdict["kept"]})
+    return {k: logged[k] for k in verdict["kept"]}
 
 
 def logged_candidates(compiler: Compiler, graph: Graph) -> dict[str, Candidate]:

@@ -83,7 +83,7 @@ class Compiler:
         }
         # The slowest to compile go first, so that no worker is left with one at the end.
         queue = sorted(orders.values(), key=lambda order: -sum(getattr(order.op, "kernel", ())))
-        objects = self._entries(partial(compile_node, cache, cpu), queue, _with_progress)
+        objects = self._entries(partial(compile_node, cache, cpu), queue, with_progress)
         kernels = [o and (o, objects[o.key]) for o in map(orders.get, graph.nodes)]
         return self.pool.call(link_model, cache, key, cpu, _bare(graph), abilities, kernels)
 
@@ -98,8 +98,8 @@ class Compiler:
         return entries
 
 
-def _with_progress(results: Any, count: int) -> Any:
-    text = f"tunecli: building {count} kernels, which are then kept for later runs"
+def with_progress(results: Any, count: int, doing: str = "building") -> Any:
+    text = f"tunecli: {doing} {count} kernels, which are then kept for later runs"
     if sys.stderr.isatty():
         return track(results, text, count, console=Console(stderr=True))
     print(text, file=sys.stderr, flush=True)

@@ -65,6 +65,8 @@ PEERS = {
     )
 }
 TF32 = Peer("torch_tf32", "pytorch", ("torch",), ("cuda",), counted=False)
+# For whole models. Left alone, OpenVINO computes in bfloat16 where the CPU has that.
+OPENVINO_DEFAULT = Peer("openvino_default", "open_vino", ("onnx", "openvino"), counted=False)
 
 # The first of these features that a target has, and oneDNN's, ATen's and MKL's names for it.
 _LEVELS = {

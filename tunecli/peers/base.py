@@ -1,6 +1,7 @@
 """What a peer's module gives.
 
 WAYS                  by name, each way in which the library might be fastest
+MODEL_WAYS            if it runs ONNX files, each way to open one as a call that gives its outputs
 VERSION               of the library
 set_up(peer, target)  once in its process
 sweep(size, target)   a call that streams `size` bytes through the library's own threads

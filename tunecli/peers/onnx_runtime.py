@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from functools import cache, partial
 from itertools import cycle
+from pathlib import Path
 from typing import Any
 
 import onnxruntime
@@ -36,12 +37,21 @@ def _pin_threads() -> None:
         os.sched_setaffinity(thread, core)
 
 
-def compile_model(model: bytes, feeds: Arrays, outputs: Arrays, target: Cpu) -> Callable[[], Any]:
+def _session(model: bytes | Path) -> Any:
     options = onnxruntime.SessionOptions()
     options.use_per_session_threads = False
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     session = onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     _pin_threads()
+    return session
+
+
+def open_model(path: Path, feeds: Arrays, target: Cpu, own_precision: bool) -> Callable[[], Any]:
+    return partial(_session(path).run, None, feeds)
+
+
+def compile_model(model: bytes, feeds: Arrays, outputs: Arrays, target: Cpu) -> Callable[[], Any]:
+    session = _session(model)
     binding = session.io_binding()
     for bind, arrays in (binding.bind_input, feeds), (binding.bind_output, outputs):
         for name, a in arrays.items():
@@ -51,4 +61,5 @@ def compile_model(model: bytes, feeds: Arrays, outputs: Arrays, target: Cpu) -> 
 
 
 WAYS = ways(compile_model)
+MODEL_WAYS = {"run": open_model}
 sweep = partial(streaming, compile_model)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 from tunecli.core.errors import InputError, suggest
 from tunecli.core.machine import host_features, require_platform, usable_cores
@@ -12,21 +12,19 @@ from tunecli.runtime.manifest import (
     Entry,
     checked_signature,
     computation,
+    is_model,
     read_manifest,
 )
 from tunecli.runtime.modules import open_x86_module
 
-if TYPE_CHECKING:
-    from tunecli.runtime.kernel import Kernel
 
-
-class Library(Mapping[str, "Kernel"]):
-    """Kernels by their workloads' names. Each is opened when it is first asked for."""
+class Library(Mapping[str, Any]):
+    """Kernels and models by their names. Each is opened when it is first asked for."""
 
     def __init__(self, folder: Path, threads: int | None) -> None:
         self.folder, self.entries = folder.absolute(), read_manifest(folder)
         self._threads = threads
-        self._opened: dict[str, Kernel] = {}
+        self._opened: dict[str, Any] = {}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.entries)
@@ -40,31 +38,33 @@ class Library(Mapping[str, "Kernel"]):
     def __repr__(self) -> str:
         return f"<tunecli kernels {list(self)}>"
 
-    def __getitem__(self, name: str) -> "Kernel":
+    def __getitem__(self, name: str) -> Any:
         if name not in self.entries:
             raise KeyError(f"{self.folder} has no kernel {name!r}: {suggest(name, self.entries)}")
         if name not in self._opened:
             try:
                 self._opened[name] = self._open(name, self.entries[name])
             except (InputError, RuntimeError):
-                if not (successor := self._successor(self.entries[name])):
+                if not (successor := self._successor(name, self.entries[name])):
                     raise
                 self._opened[name] = self._open(name, successor)
         return self._opened[name]
 
-    def _successor(self, entry: Entry) -> Entry | None:
+    def _successor(self, name: str, entry: Entry) -> Entry | None:
         """The same computation's kernel, where a later export has removed this one."""
         if (self.folder / entry["file"]).exists():
             return None
-        now = read_manifest(self.folder).values()
+        entries = read_manifest(self.folder)
+        # A model under another name may have other weights.
+        now = [other for its, other in entries.items() if its == name or not is_model(other)]
         return next((other for other in now if computation(other) == computation(entry)), None)
 
-    def _open(self, name: str, entry: Entry) -> "Kernel":
+    def _open(self, name: str, entry: Entry) -> Any:
         from tunecli.runtime.kernel import Kernel
 
         machine, path = entry["machine"], self.folder / entry["file"]
-        signature = checked_signature(self.folder, name, entry)
-        if machine["target"] == "cuda":
+        signature: Any = None if is_model(entry) else checked_signature(self.folder, name, entry)
+        if machine["target"] == "cuda" and signature:
             from tunecli.runtime.cuda import open_kernel
 
             return open_kernel(name, path, machine["arch"], signature)
@@ -75,6 +75,10 @@ class Library(Mapping[str, "Kernel"]):
                 f"{', '.join(missing)}: tune it here, or export with --target x86:CPU"
             )
         threads = self._threads or min(machine["threads"], usable_cores())
+        if is_model(entry):
+            from tunecli.runtime.model_files import open_model
+
+            return open_model(self.folder, name, entry, threads)
         return Kernel(open_x86_module(path), signature, threads)
 
 

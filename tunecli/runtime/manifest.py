@@ -22,6 +22,7 @@ from tunecli.core.tensors import ITEM_BYTES, Signature
 
 EXPORT_VERSION = 1
 MOST_THREADS = 1024
+MODEL = "model"  # the `op` of a whole model
 
 Entry = dict[str, Any]
 
@@ -84,12 +85,26 @@ class _Kernel(_Strict):
     source: str | None = None
 
 
+class _Model(_Strict):
+    file: Annotated[str, Field(pattern=r"^model-\w+\.plan$")]
+    files: list[Annotated[str, Field(pattern=r"^model-\w+\.\w+$")]]
+    sha256: str
+    key: str
+    machine: _Machine
+    workload: _Workload
+    features: list[str]
+
+
+def is_model(entry: Any) -> bool:
+    return isinstance(entry, dict) and entry.get("workload") == {"op": MODEL}
+
+
 def read_manifest(folder: Path) -> dict[str, Entry]:
-    """Each kernel's entry, by its workload's name."""
+    """Each kernel's and each model's entry, by its name."""
     entries = unchecked_entries(folder)
     for name, entry in entries.items():
         if fault := _fault_of(entry):
-            raise _damaged(folder, name, fault)
+            raise damaged(folder, name, fault)
     return entries
 
 
@@ -98,7 +113,7 @@ def unchecked_entries(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads(path.read_bytes())
         if (version := int(manifest["version"])) <= EXPORT_VERSION:
-            return {**manifest["kernels"]}
+            return {**manifest["kernels"], **manifest.get("models", {})}
     except OSError as error:
         raise InputError(f"{folder} is not a folder from `tunecli export`: {error}") from error
     except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
@@ -111,7 +126,7 @@ def unchecked_entries(folder: Path) -> dict[str, Any]:
 
 def _fault_of(entry: Any) -> str | None:
     try:
-        kernel = _Kernel.model_validate(entry)
+        kernel = (_Model if is_model(entry) else _Kernel).model_validate(entry)
     except ValidationError as error:
         first = error.errors()[0]
         return f"{'.'.join(map(str, first['loc'])) or 'its entry'}: {first['msg']}"
@@ -120,7 +135,7 @@ def _fault_of(entry: Any) -> str | None:
     return None
 
 
-def _damaged(folder: Path, name: str, fault: str) -> InputError:
+def damaged(folder: Path, name: str, fault: str) -> InputError:
     return InputError(f"{folder / MANIFEST} is damaged at {name!r} ({fault}): export it again")
 
 
@@ -154,7 +169,7 @@ def checked_signature(folder: Path, name: str, entry: Entry) -> Signature:
     facts = _sealed_facts(entry)
     for key, value in json.loads(seal).items():
         if facts.get(key) != value:
-            raise _damaged(folder, name, f"its {key} is not that of {entry['file']}")
+            raise damaged(folder, name, f"its {key} is not that of {entry['file']}")
     return Signature.from_json(entry["signature"])
 
 
@@ -167,23 +182,26 @@ def _unsealed_signature(folder: Path, name: str, entry: Entry) -> Signature:
     try:
         signature = Signature.from_json(entry["signature"])
     except TypeError as error:
-        raise _damaged(folder, name, f"signature: {error}") from None
+        raise damaged(folder, name, f"signature: {error}") from None
     if not entry["file"].startswith(f"{entry['key']}-"):
-        raise _damaged(folder, name, f"its key is not that of {entry['file']}")
+        raise damaged(folder, name, f"its key is not that of {entry['file']}")
     if entry["machine"]["target"] != "x86" or not signature.managed:
         return signature
     tensor_bytes = sum(tensor.nbytes for tensor in signature.inputs + signature.outputs)
     sizes = {}
     for key in "packed_bytes", "shared_bytes", "thread_bytes":
         if (size := entry["signature"][key]) % _ALIGNMENT:
-            raise _damaged(folder, name, f"signature.{key} is not a multiple of {_ALIGNMENT}")
+            raise damaged(folder, name, f"signature.{key} is not a multiple of {_ALIGNMENT}")
         sizes[key] = size + min(_SPARE_FACTOR * (size + tensor_bytes), _MOST_SPARE_BYTES)
     return replace(signature, **sizes)
 
 
 def computation(entry: Entry) -> tuple[str, str]:
-    """Kernels that agree in this can stand in for each other."""
-    return entry["key"], entry["machine"]["target"]
+    """Kernels that agree in this can stand in for each other.
+
+    A model's key ends in that of the sizes for which it was built first, after a _.
+    """
+    return entry["key"].partition("_")[0], entry["machine"]["target"]
 
 
 def add_to_manifest(folder: Path, entries: dict[str, Entry]) -> None:
@@ -197,19 +215,27 @@ def add_to_manifest(folder: Path, entries: dict[str, Entry]) -> None:
         for name, old in sound.items():
             if name in entries and computation(old) not in added:
                 _keep_renamed(after, name, old)
-        manifest = json.dumps(
-            {"version": EXPORT_VERSION, "kernels": after}, indent=1, ensure_ascii=False
+        models = {name: entry for name, entry in after.items() if is_model(entry)}
+        kernels = {name: entry for name, entry in after.items() if name not in models}
+        # Models stand apart, so that release 0.1 still opens the kernels beside them.
+        whole = {"version": EXPORT_VERSION, "kernels": kernels} | (
+            {"models": models} if models else {}
         )
+        manifest = json.dumps(whole, indent=1, ensure_ascii=False)
         write_whole(folder / MANIFEST, manifest + "\n", "export")
-        for file in {entry["file"] for entry in sound.values()}:
+        for file in {file for entry in sound.values() for file in files_of(entry)}:
             if file not in manifest:
                 (folder / file).unlink(missing_ok=True)
+
+
+def files_of(entry: Entry) -> list[str]:
+    return [entry["file"], *(entry["files"] if is_model(entry) else ())]
 
 
 def _keep_renamed(entries: dict[str, Entry], name: str, old: Entry) -> None:
     """Its name has gone to another computation, such as the same layer at another batch size."""
     key, target = computation(old)
-    suffix = target if key == entries[name]["key"] else key[:6]
+    suffix = target if key == computation(entries[name])[0] else key[:6]
     other = f"{name}.{suffix}"
     while other in entries:
         other += f".{target}"

@@ -269,7 +269,7 @@ def named_by(name: str, glob: str) -> bool:
     return name == glob or fnmatchcase(name, glob)
 
 
-def select(workloads: Sequence[Workload], globs: Sequence[str]) -> list[Workload]:
+def select(workloads: Sequence[Any], globs: Sequence[str]) -> list[Any]:
     """Those whose names match a glob, or all if there is none. Every glob must match."""
     names = [workload.name for workload in workloads]
     chosen: set[str] = set()

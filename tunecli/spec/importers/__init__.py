@@ -47,10 +47,10 @@ def _read(
         raise InputError(f"--{driver} is for benchdnn files, and {path} is read as {form}")
     if form == "onnx":
         try:
-            from tunecli.spec.importers.onnx import model
+            from tunecli.spec.importers.onnx import listing
         except ImportError:
             raise InputError("reading ONNX needs an extra: pip install 'tunecli[onnx]'") from None
-        model.read(path, shapes, chains, into)
+        listing.read(path, shapes, chains, into)
         return "an ONNX model"
     if shapes or chains:
         raise InputError(f"--shape and --chains are for ONNX models, and {path} is read as text")

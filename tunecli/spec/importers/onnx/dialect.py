@@ -1,13 +1,15 @@
 """ONNX Runtime's own operators, which its optimiser and its quantiser write, as standard nodes.
 
 Attributes that a rewrite does not take stay on its main node, to be checked as any other's are.
-Blocked tensors come back in plain order, and blocked constants keep only their shapes.
+Blocked tensors come back in plain order, and blocked constants keep only their shapes. So those
+rewrites, like the quantised ones, serve only to list workloads, and are never run.
 """
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from tunecli.spec.importers.onnx.protos import attributes, optional_input
@@ -16,7 +18,7 @@ from tunecli.spec.importers.reading import Unsupported
 if TYPE_CHECKING:
     from tunecli.spec.importers.onnx.graph import Graph
 
-OPSET = 22  # of the nodes written here
+OPSET = 23  # of the nodes written here
 _BLOCKS = (8, 16)  # channels in a block, with AVX2 and with AVX-512
 
 
@@ -27,6 +29,7 @@ class _Rewrite:
         self.graph, self.node = graph, node
         self.attributes = attributes(node)  # those not taken yet
         self.parts: list[Any] = []
+        self.outputs = list(node.output)  # of the last part
 
     def inputs(self, count: int) -> list[str]:
         for name in filter(None, self.node.input[count:]):
@@ -151,6 +154,26 @@ def _quick_gelu(r: _Rewrite) -> None:
     r.add("Mul", x, r.add("Sigmoid", x if alpha == 1 else r.add("Mul", x, r.number(alpha))))
 
 
+def _norm(r: _Rewrite) -> None:
+    if "Simplified" in r.node.op_type:
+        r.main("RMSNormalization", *r.inputs(2))
+    else:
+        r.main("LayerNormalization", *r.inputs(3))
+
+
+def _skip_norm(r: _Rewrite) -> None:
+    """A sum, which may be its fourth output, and the norm of that."""
+    simplified = "Simplified" in r.node.op_type
+    x, skip, *weights, bias = r.inputs(4 if simplified else 5)
+    total = r.add("Add", r.add("Add", x, bias) if bias else x, skip)
+    if any(r.outputs[1:3]):
+        raise Unsupported("its mean and variance are not supported")
+    if any(r.outputs[3:]):
+        total = r.parts[-1].output[0] = r.outputs[3]
+    r.outputs, r.attributes = r.outputs[:1], {"epsilon": 1e-12} | r.attributes
+    r.main("RMSNormalization" if simplified else "LayerNormalization", total, *weights)
+
+
 def _max_pool_channels_last(r: _Rewrite) -> None:
     (x,) = r.inputs(1)
     r.channels_back(r.main("MaxPool", r.channels_first(x, last=True)), last=True)
@@ -209,20 +232,28 @@ def _standard(r: _Rewrite) -> None:
 
 
 QUANTIZED = "Add AveragePool Concat GlobalAveragePool LeakyRelu Mul Sigmoid Softmax Where".split()
-_REWRITES: dict[str, dict[str, Callable[[_Rewrite], None]]] = {
+_Rewrites = dict[str, dict[str, Callable[[_Rewrite], None]]]  # by domain and operator
+_EXACT: _Rewrites = {
+    "": dict.fromkeys(("LayerNormalization", "SimplifiedLayerNormalization"), _norm),
     "com.microsoft": {
         "FusedConv": _fused_conv,
         "FusedGemm": _fused_gemm,
         **dict.fromkeys(("FusedMatMul", "TransposeMatMul"), _fused_matmul),
         **dict.fromkeys(("Gelu", "BiasGelu", "FastGelu"), _gelu),
         "QuickGelu": _quick_gelu,
+        **dict.fromkeys(("SkipLayerNormalization", "SkipSimplifiedLayerNormalization"), _skip_norm),
+        "GridSample": _standard,
+    },
+}
+_FOR_LISTING: _Rewrites = {
+    "com.microsoft": {
         "NhwcMaxPool": _max_pool_channels_last,
         "QLinearConv": _quantized_conv,
         "QGemm": _quantized_gemm,
         "MatMulIntegerToFloat": _integer_matmul,
         "DynamicQuantizeMatMul": _dynamic_matmul,
         **{f"QLinear{kind}": _quantized for kind in QUANTIZED},
-        **dict.fromkeys(("QuantizeLinear", "DequantizeLinear", "GridSample"), _standard),
+        **dict.fromkeys(("QuantizeLinear", "DequantizeLinear"), _standard),
     },
     "com.microsoft.nchwc": {
         "Conv": _blocked_conv,
@@ -238,9 +269,13 @@ _REWRITES: dict[str, dict[str, Callable[[_Rewrite], None]]] = {
 
 def standard_nodes(graph: "Graph", node: Any) -> list[Any]:
     """What replaces the node; nothing, if it is not one of these operators."""
-    if not (rewrite := _REWRITES.get(node.domain, {}).get(node.op_type)) or not node.output:
+    rewrite = _EXACT.get(node.domain, {}).get(node.op_type)
+    if graph.listed_from:
+        rewrite = rewrite or _FOR_LISTING.get(node.domain, {}).get(node.op_type)
+    standard = not node.domain and onnx.defs.has(node.op_type, graph.opsets.get("", 1))
+    if not rewrite or not node.output or standard:
         return []
-    if (version := graph.opsets.get(node.domain, 1)) != 1:
+    if node.domain and (version := graph.opsets.get(node.domain, 1)) != 1:
         raise Unsupported(f"version {version} of {node.domain} is not supported")
     try:
         rewrite(r := _Rewrite(graph, node))
@@ -248,7 +283,7 @@ def standard_nodes(graph: "Graph", node: Any) -> list[Any]:
         raise Unsupported("its inputs or attributes are malformed") from None
     for name, value in r.attributes.items():
         raise Unsupported(f"{name} = {value} is not supported")
-    r.parts[-1].output[:] = node.output
+    r.parts[-1].output[:] = r.outputs
     return r.parts
 
 

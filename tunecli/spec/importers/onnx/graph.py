@@ -7,23 +7,28 @@ ONNX Runtime's own operators are replaced by standard ones as they are met.
 
 import contextlib
 import math
-import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
-import onnx.inliner
 from onnx import helper, numpy_helper
 
-from tunecli.core.errors import InputError, suggest
-from tunecli.ops.fields import MAX_EXTENT, listed
-from tunecli.spec.importers.onnx import dialect
-from tunecli.spec.importers.onnx.protos import STANDARD, attributes, subgraphs
-from tunecli.spec.importers.reading import Unsupported
+from tunecli.core.errors import InputError
+from tunecli.graph.graph import Unsupported
+from tunecli.spec.importers.onnx import dialect, files
+from tunecli.spec.importers.onnx.protos import (
+    STANDARD,
+    attributes,
+    fixed_shape,
+    is_random,
+    reads,
+    subgraphs,
+)
 
+MEASURES = ("Shape", "Size")  # they need only the shape of their input
 _SMALL = 256  # elements of the largest constant whose value is kept
 _CEIL_MODE_OPSET = 22  # before it, ONNX counts a last window that no runtime computes
 
@@ -32,63 +37,29 @@ def _domain(proto: Any) -> str:
     return "" if proto.domain in STANDARD else proto.domain
 
 
-def _reads(node: Any) -> list[str]:
-    inner = (name for graph in subgraphs(node) for n in graph.node for name in _reads(n))
-    return [name for name in (*node.input, *inner) if name]
-
-
-def _load(path: Path) -> Any:
-    try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
-        return onnx.inliner.inline_local_functions(model) if model.functions else model
-    except OSError:
-        raise
-    except Exception as error:  # protobuf's and ONNX's own, which share no base
-        raise InputError(f"{path} is not an ONNX model: {error}") from None
-
-
-def _fix_shapes(inputs: dict[str, Any], shapes: Sequence[str]) -> None:
-    """Apply each --shape: INPUT=1x3x224x224, DIMENSION=8, or the only input's sizes."""
-    dims = [dim for value in inputs.values() for dim in value.type.tensor_type.shape.dim]
-    symbols = {d.dim_param: [e for e in dims if e.dim_param == d.dim_param] for d in dims}
-    symbols.pop("", None)
-    for shape in shapes:
-        name, _, text = shape.rpartition("=")
-        words = listed(text)
-        if not all(re.fullmatch("[0-9]+", str(w)) and 0 < float(w) <= MAX_EXTENT for w in words):
-            raise InputError(f"--shape {shape!r}: write INPUT=1x3x224x224 or DIMENSION=8")
-        name = name or (next(iter(inputs)) if len(inputs) == 1 else "")
-        if name in inputs:
-            declared = inputs[name].type.tensor_type.shape.dim
-            chosen = list(declared) or [declared.add() for _ in words]
-            if len(chosen) != len(words):
-                raise InputError(f"--shape {shape!r}: {name} has {len(chosen)} dimensions")
-        elif name in symbols and len(words) == 1:
-            chosen, words = symbols[name], words * len(symbols[name])
-        else:
-            remedy = "give it one size" if name in symbols else suggest(name, [*inputs, *symbols])
-            raise InputError(f"--shape {shape!r} names no input of the model; {remedy}")
-        for dim, word in zip(chosen, words, strict=True):
-            dim.dim_value = int(word)
-
-
 class Graph:
-    def __init__(self, path: Path, shapes: Sequence[str]) -> None:
-        model = _load(path)
+    def __init__(
+        self,
+        model: Any,
+        inputs: Mapping[str, Any],
+        stated: Mapping[str, Any] | None = None,
+        listed_from: Path | None = None,
+    ) -> None:
+        """`inputs` has their types, and `stated` those of tensors at which inference may fail.
+
+        A graph that is only `listed_from` a file needs no weights, and is never run.
+        """
         graph = model.graph
+        self.model, self.inputs, self.listed_from = model, inputs, listed_from
         self.opsets = {_domain(opset): opset.version for opset in model.opset_import}
-        self._folder = path.parent
-        self._initializers = {tensor.name: tensor for tensor in graph.initializer}
-        self.constants = set(self._initializers)
-        self.inputs = {v.name: v for v in graph.input if v.name not in self.constants}
+        self.initializers = {tensor.name: tensor for tensor in graph.initializer}
+        self.constants = set(self.initializers)
         self.outputs = {value.name for value in graph.output}
-        _fix_shapes(self.inputs, shapes)
-        # What the file says of inner tensors may hold only for its own input shapes.
-        stated = [] if shapes else [*graph.value_info, *graph.output]
-        self._types = {value.name: value.type for value in (*stated, *self.inputs.values())}
+        self.types = {**(stated or {}), **inputs}
+        self.uninferred: set[str] = set()  # tensors whose shapes do not follow from the inputs'
         self._values: dict[str, np.ndarray] = {}
         for tensor in graph.initializer:
-            self._types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
+            self.types[tensor.name] = helper.make_tensor_type_proto(tensor.data_type, tensor.dims)
             if math.prod(tensor.dims) <= _SMALL and tensor.data_location != tensor.EXTERNAL:
                 with contextlib.suppress(ValueError, TypeError, KeyError):
                     self._values[tensor.name] = numpy_helper.to_array(tensor)
@@ -115,7 +86,7 @@ class Graph:
             self._evaluate(node)
         else:
             self.nodes.append(node)
-            for name in dict.fromkeys(_reads(node)):
+            for name in reads(node):
                 self.readers[name].append(node)
 
     def origin(self, node: Any) -> Any:
@@ -138,7 +109,7 @@ class Graph:
         return onnx.shape_inference.infer_node_outputs(
             onnx.defs.get_schema(node.op_type, opset, domain),
             node,
-            {name: self._types[name] for name in names},
+            {name: self.types[name] for name in names},
             {n: numpy_helper.from_array(self._values[n]) for n in names if n in self._values},
             opset_imports=[helper.make_opsetid("", opset)],
         )
@@ -152,35 +123,71 @@ class Graph:
         origin = self.origin(node)
         here = f"after {origin.op_type} {origin.name or origin.output[0]!r}"
         for name in filter(None, node.output):
-            if name in found and (_static(found[name]) is not None or name not in self._types):
-                self._types[name] = found[name]
+            if name in found and (fixed_shape(found[name]) is not None or name not in self.types):
+                self.types[name] = found[name]
+            if name not in found or fixed_shape(found[name]) is None:
+                self.uninferred.add(name)
             if self.static_shape(name) is None:
                 self.failures[name] = inherited or here
 
     def _is_constant(self, node: Any) -> bool:
-        if node.op_type in ("Shape", "Size"):
+        if node.op_type in MEASURES and node.domain in STANDARD:
             return self.static_shape(node.input[0]) is not None
-        pure = node.domain in STANDARD and not subgraphs(node) and "Random" not in node.op_type
-        return pure and self.constants.issuperset(_reads(node))
+        pure = node.domain in STANDARD and not subgraphs(node) and not is_random(node)
+        return pure and self.constants.issuperset(reads(node))
 
     def _evaluate(self, node: Any) -> None:
         shapes = [self.static_shape(name) for name in node.output]
         if any(shape is None or math.prod(shape) > _SMALL for shape in shapes):
             return
-        if node.op_type in ("Shape", "Size"):
-            feeds = {node.input[0]: np.broadcast_to(np.int8(0), self.shape(node.input[0]))}
-        elif self._values.keys() >= set(_reads(node)):
-            feeds = {name: self._values[name] for name in _reads(node)}
-        else:
-            return
-        from onnx.reference import ReferenceEvaluator
+        if node.op_type in MEASURES or self._values.keys() >= set(reads(node)):
+            with contextlib.suppress(Unsupported):  # then the value stays unknown
+                self._values |= self._computed(node, self._values)
 
-        with contextlib.suppress(Exception):  # then the value stays unknown
-            results = ReferenceEvaluator(node, opsets={"": self.opset_of(node)}).run(None, feeds)
-            self._values.update(zip(node.output, map(np.asarray, results), strict=True))
+    def _computed(self, node: Any, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """The outputs of a node that computes constants."""
+        try:
+            if node.op_type == "Constant" and node.attribute[0].name == "value":
+                return {node.output[0]: numpy_helper.to_array(node.attribute[0].t)}
+            if node.op_type in MEASURES:
+                feeds = {node.input[0]: np.broadcast_to(np.int8(0), self.shape(node.input[0]))}
+            else:
+                feeds = {name: arrays[name] for name in reads(node)}
+            from onnx.reference import ReferenceEvaluator  # slow to import
+
+            # Given a node alone, it would read that by the newest opset.
+            ends = ([onnx.ValueInfoProto(name=n) for n in names] for names in (feeds, node.output))
+            evaluator = ReferenceEvaluator(
+                helper.make_graph([node], "", *ends), {"": self.opset_of(node)}
+            )
+            with np.errstate(all="ignore"):
+                results = evaluator.run(None, feeds)
+            found = dict(zip(node.output, map(np.asarray, results), strict=True))
+        except Exception:  # the evaluator has no exception of its own
+            raise Unsupported(f"a constant from {node.op_type} cannot be computed here") from None
+        if any(self.static_shape(name) != list(array.shape) for name, array in found.items()):
+            raise Unsupported(f"a constant from {node.op_type} has an unexpected shape")
+        return found
+
+    def array(self, name: str) -> np.ndarray:
+        """A constant of any size. A large one is computed anew each time."""
+        arrays, wanted = {}, [name]
+        while wanted:
+            last, node = wanted[-1], self.producers.get(wanted[-1])
+            if last in arrays:
+                wanted.pop()
+            elif last in self._values:
+                arrays[last] = self._values[last]
+            elif node is None:
+                arrays[last] = self.stored(last)
+            elif node.op_type in MEASURES or arrays.keys() >= set(reads(node)):
+                arrays |= self._computed(node, arrays)
+            else:
+                wanted += reads(node)
+        return arrays[name]
 
     def static_shape(self, name: str) -> list[int] | None:
-        return _static(self._types[name]) if name in self._types else None
+        return fixed_shape(self.types[name]) if name in self.types else None
 
     def shape(self, name: str) -> list[int]:
         if (shape := self.static_shape(name)) is None:
@@ -190,7 +197,7 @@ class Graph:
     def element_type(self, name: str) -> int:
         """ONNX's code for it."""
         self.shape(name)
-        code = self._types[name].tensor_type.elem_type
+        code = self.types[name].tensor_type.elem_type
         if code not in helper.get_all_tensor_dtypes():
             raise Unsupported(f"{name!r} has no element type")
         return code
@@ -205,8 +212,10 @@ class Graph:
     def stored(self, name: str) -> np.ndarray:
         """An initializer of any size, from its external file if it has one."""
         try:
-            return numpy_helper.to_array(self._initializers[name], str(self._folder))
-        except (KeyError, OSError, onnx.checker.ValidationError):
+            if self.listed_from:
+                files.load_tensor(self.initializers[name], self.listed_from)
+            return numpy_helper.to_array(self.initializers[name])
+        except (InputError, KeyError, TypeError, ValueError):
             raise Unsupported("its weights are needed, and cannot be read") from None
 
     def argument(self, node: Any, index: int, attribute: str = "") -> Any:
@@ -216,20 +225,3 @@ class Graph:
         if (value := self.known(node.input[index])) is None:
             raise Unsupported(f"its input {attribute or index} is not a constant in the file")
         return value
-
-    def dynamic_inputs(self) -> dict[str, list[str]]:
-        """The inputs whose shapes are not fixed, with their dimensions as declared."""
-        return {
-            name: [
-                str(dim.dim_value) if dim.dim_value > 0 else dim.dim_param or "?"
-                for dim in value.type.tensor_type.shape.dim
-            ]
-            for name, value in self.inputs.items()
-            if _static(value.type) is None
-        }
-
-
-def _static(kind: Any) -> list[int] | None:
-    dims = kind.tensor_type.shape.dim
-    fixed = all(dim.HasField("dim_value") and dim.dim_value >= 0 for dim in dims)
-    return [dim.dim_value for dim in dims] if fixed and kind.tensor_type.HasField("shape") else None

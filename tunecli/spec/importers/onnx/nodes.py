@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tunecli.ops.sampling.resize import exact
@@ -200,14 +201,23 @@ def _roi_align(graph: Graph, node: Any) -> Keys:
     }
 
 
+def _pool(graph: Graph, node: Any, kind: str) -> Keys:
+    given = attributes(node)
+    window = _window(node, given["kernel_shape"])
+    own = {"op": f"{kind}_pool{len(window['kernel'])}d", "ceil_mode": bool(given.get("ceil_mode"))}
+    return _image(graph, node) | window | own
+
+
 def _max_pool(graph: Graph, node: Any) -> Keys:
     given, indices = attributes(node), any(map(graph.is_used, node.output[1:]))
     if indices and given.get("storage_order"):
         raise Unsupported("its indices have a storage_order")
-    if len(kernel := given["kernel_shape"]) != 2:
-        raise Unsupported(f"it is {len(kernel)}-D, and only 2-D pooling is supported")
-    own = {"ceil_mode": bool(given.get("ceil_mode")), "return_indices": indices}
-    return _image(graph, node) | _window(node, kernel) | own | {"op": "max_pool2d"}
+    return _pool(graph, node, "max") | {"return_indices": indices}
+
+
+def _average_pool(graph: Graph, node: Any) -> Keys:
+    counted = bool(attributes(node).get("count_include_pad"))
+    return _pool(graph, node, "avg") | {"count_include_pad": counted}
 
 
 def _pad(graph: Graph, node: Any) -> Keys:
@@ -235,6 +245,21 @@ def _quantize(graph: Graph, node: Any) -> Keys:
     return keys | ({"axis": attributes(node).get("axis", 1)} if per_axis else {})
 
 
+def keys_of(graph: Graph, node: Any) -> Keys:
+    """Of a node that is among the `READERS`."""
+    with well_formed():
+        return READERS[node.op_type](graph, node)
+
+
+@contextmanager
+def well_formed() -> Iterator[None]:
+    """For reading a node, whose parts may be of any kind in a damaged file."""
+    try:
+        yield
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        raise Unsupported("its inputs or attributes are malformed") from None
+
+
 def caveats(graph: Graph, node: Any, keys: Keys) -> Iterator[str]:
     """The parts of an imported node that its workload lacks."""
     given, kind = attributes(node), node.op_type
@@ -244,7 +269,7 @@ def caveats(graph: Graph, node: Any, keys: Keys) -> Iterator[str]:
     if kind == "Gemm" and optional_input(node, 2) and beta not in (0, 1):
         yield f"its beta; multiply the {'bias' if keys['bias'] else 'residual'} by {beta}"
     if keys.get("return_indices") and math.prod(graph.shape(node.input[0])[:2]) > 1:
-        yield "the offsets of its indices; ONNX counts over the tensor, max_pool2d in each plane"
+        yield "the offsets of its indices; ONNX counts over the tensor, the workload in each plane"
     bound = kind in ("PRelu", "QuantizeLinear")
     if bound and not graph.constants.issuperset(filter(None, node.input[1:])):
         yield "that its parameters change from call to call; the workload binds them once"
@@ -256,6 +281,7 @@ WEIGHTED: dict[str, Callable[[Graph, Any], Keys]] = {
     "ConvTranspose": _conv_transpose,
 }
 READERS = WEIGHTED | {
+    "AveragePool": _average_pool,
     "DeformConv": _deform_conv,
     "GridSample": _grid_sample,
     "MaxPool": _max_pool,

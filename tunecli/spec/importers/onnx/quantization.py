@@ -30,6 +30,11 @@ def _is_dequantized(graph: Graph, name: str) -> bool:
     return node is not None and node.op_type == "DequantizeLinear"
 
 
+def reads_integers(graph: Graph, node: Any) -> bool:
+    """Whether a runtime may run it on 8-bit integers. Quantised weights alone do not count."""
+    return any(_is_dequantized(graph, x) for x in node.input if x not in graph.constants)
+
+
 def _integers(graph: Graph, name: str, free_axis: int | None = None) -> str | None:
     """The 8-bit type behind a tensor, if it has one scale, or one for each place on `free_axis`."""
     node, moves = _producer(graph, name, _MOVES)
@@ -73,7 +78,22 @@ def requantises(graph: Graph, node: Any) -> bool:
     before, _ = _producer(graph, node.input[0], through=("Relu", "Clip", "Identity"))
     if before is None or before.op_type not in _RUN_ON_INTEGERS:
         return False
-    return any(_is_dequantized(graph, x) for x in before.input if x not in graph.constants)
+    return reads_integers(graph, before)
+
+
+def bias_after(graph: Graph, node: Any, keys: Keys) -> Any:
+    """The node that adds a constant to each channel of an integer layer, if it alone reads that."""
+    y = node.output[0]
+    if y in graph.outputs or [reader.op_type for reader in graph.readers[y]] != ["Add"]:
+        return None
+    (added,), shape = graph.readers[y], graph.shape(y)
+    others = [name for name in added.input if name != y and name in graph.constants]
+    if not understood.passes(graph, added) or graph.static_shape(added.output[0]) != shape:
+        return None
+    channels = [keys["n"]] if keys["op"] == "matmul" else [shape[1]] + [1] * (len(shape) - 2)
+    own = graph.static_shape(others[0]) if others else None
+    fits = own and own[-len(channels) :] == channels and math.prod(own) == channels[0]
+    return added if fits else None
 
 
 def caveats(graph: Graph, node: Any, keys: Keys) -> Iterator[str]:

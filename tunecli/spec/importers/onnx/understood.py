@@ -25,6 +25,10 @@ class _Form:
 
 
 _WINDOW = "auto_pad dilations kernel_shape pads strides"
+_PLAIN = """Abs Ceil Cos Erf Exp Floor GlobalAveragePool GlobalMaxPool HardSwish Identity Log Mish
+    Neg Reciprocal Relu Round Sigmoid Sin Softplus Softsign Sqrt Tanh"""
+_REDUCTIONS = "ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceSum ReduceSumSquare"
+_ANY = 1 << 31  # inputs or outputs
 _FORMS = {
     "Conv": _Form(3, f"{_WINDOW} group"),
     "ConvInteger": _Form(4, f"{_WINDOW} group"),
@@ -55,16 +59,37 @@ _FORMS = {
         {"mode": "avg"},
     ),
     **dict.fromkeys(("Add", "Sub", "Mul", "Div"), _Form(2, "axis broadcast")),
-    **dict.fromkeys(("Erf", "Identity", "Relu", "Round", "Sigmoid"), _Form(1)),
-    "Sum": _Form(2),
+    **dict.fromkeys(_PLAIN.split(), _Form(1)),
+    **dict.fromkeys(("Sum", "Mean", "Max", "Min"), _Form(_ANY)),
+    **dict.fromkeys(_REDUCTIONS.split(), _Form(2, "axes keepdims noop_with_empty_axes")),
+    **dict.fromkeys(("Celu", "Elu", "LeakyRelu", "Swish"), _Form(1, "alpha")),
+    **dict.fromkeys(("Flatten", "LogSoftmax", "Softmax"), _Form(1, "axis")),
+    **dict.fromkeys(("Squeeze", "Unsqueeze"), _Form(2, "axes")),
+    "AveragePool": _Form(1, f"{_WINDOW} ceil_mode count_include_pad"),
+    "Cast": _Form(1, "to saturate round_mode"),
+    "CastLike": _Form(2, "saturate round_mode"),
+    "Concat": _Form(_ANY, "axis"),
+    "DepthToSpace": _Form(1, "blocksize mode"),
+    "SpaceToDepth": _Form(1, "blocksize", {"mode": "DCR"}),
+    "Expand": _Form(2),
+    "Gather": _Form(2, "axis"),
+    "GroupNormalization": _Form(3, "epsilon num_groups stash_type"),
+    "HardSigmoid": _Form(1, "alpha beta"),
+    "InstanceNormalization": _Form(3, "epsilon"),
+    "LayerNormalization": _Form(3, "axis epsilon stash_type"),
+    "RMSNormalization": _Form(2, "axis epsilon stash_type"),
+    "Pow": _Form(2),
+    "Reshape": _Form(2, "allowzero"),
+    "Selu": _Form(1, "alpha gamma"),
+    "Slice": _Form(5, "axes ends starts"),
+    "Split": _Form(2, "axis num_outputs split", outputs=_ANY),
+    "Transpose": _Form(1, "perm"),
     "BatchNormalization": _Form(
         5, "epsilon momentum", {"is_test": 1, "spatial": 1, "training_mode": 0}
     ),
     "Clip": _Form(3, "min max"),
     "Dropout": _Form(3, "ratio seed", {"is_test": 1}),
-    "Gelu": _Form(1, only={"approximate": "none"}),
-    "LeakyRelu": _Form(1, "alpha"),
-    "Swish": _Form(1, only={"alpha": 1}),
+    "Gelu": _Form(1, "approximate"),
 }
 
 
@@ -95,7 +120,8 @@ def check(graph: Graph, node: Any) -> None:
     for name in filter(graph.is_used, node.output[form.outputs :]):
         raise Unsupported(f"its further output {name!r} is not supported")
     training = optional_input(node, 2) if node.op_type == "Dropout" else ""
-    if training and graph.known(training) != [False]:
+    tested = opset >= 7 or "is_test" not in defined or "is_test" in attributes(node)
+    if not tested or (training and graph.known(training) != [False]):
         raise Unsupported("it is in training mode")
 
 

@@ -1,0 +1,203 @@
+"""Compiling an ONNX model's turns, checking them, and writing them into a folder."""
+
+import logging
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from tunecli.core.errors import InputError
+from tunecli.core.machine import Cpu
+from tunecli.core.outputs import write_whole
+from tunecli.core.records import Candidate, Outcome
+from tunecli.core.results import Result
+from tunecli.core.settings import Settings
+from tunecli.measure import trial
+from tunecli.models.agreement import AGREEMENT, distance
+from tunecli.models.cache import digest
+from tunecli.models.choice import best_choice
+from tunecli.models.compiler import Compiler, with_progress
+from tunecli.models.linking import Wish
+from tunecli.models.onnx_model import OnnxModel, serialised
+from tunecli.runtime import model_files
+from tunecli.runtime.host import HostTurn, has_host
+from tunecli.runtime.manifest import MODEL, Entry, add_to_manifest, files_of
+from tunecli.runtime.model import Model
+from tunecli.spec.importers.onnx.division import Share
+from tunecli.targets.backend import split_target
+from tunecli.tuning.plan import Plan
+
+PASSED = ("ok", "built")
+_WORK_FOR_THREADS = 2e6  # operations, below which the host's threads cost more than they save
+
+
+def require_x86(model: OnnxModel, settings: Settings) -> None:
+    if split_target(settings.target)[0] != "x86":
+        raise InputError(
+            f"{model.path}: whole models run on x86 only. `tunecli import` gives its layers "
+            "as workloads for a GPU"
+        )
+
+
+def export_model(model: OnnxModel, compiler: Compiler, folder: Path) -> Result:
+    """Its files are written elsewhere, and come into the folder once they are checked."""
+    with tempfile.TemporaryDirectory(prefix="tunecli-") as draft:
+        result, entry = _written(model, compiler, Path(draft))
+        if entry:
+            for file in files_of(entry):
+                write_whole(folder / file, Path(draft, file).read_bytes(), "export")
+            add_to_manifest(folder, {model.name: entry})
+    return result
+
+
+def _written(model: OnnxModel, compiler: Compiler, folder: Path) -> tuple[Result, Entry | None]:
+    """No entry unless it passed."""
+    model.warn_if_mostly_left()
+    cpu, pieces = compiler.pool.target, model.pieces
+    nodes = [node for piece in pieces for node in piece.graph.nodes]
+    choices = [best_choice(compiler, piece.graph, piece.sources) for piece in pieces]
+    result = Result(name=model.name, op=MODEL, status="built", key=model.key, cache="warm")
+    result.flops, result.tuned = sum(node.op.flops() for node in nodes), any(choices)
+    if failure := _check_nodes(model, compiler, choices):
+        return result.model_copy(update=failure), None
+    chosen = iter(choices)
+    plan = {
+        "inputs": [asdict(port) for port in model.ports(model.proto.graph.input)],
+        "outputs": [asdict(port) for port in model.ports(model.proto.graph.output)],
+        "about": model.about(),
+        "turns": [
+            _native_turn(model, share, compiler, next(chosen), folder)
+            if share.piece
+            else _host_turn(model, share, folder)
+            for share in model.division.shares
+        ],
+    }
+    result.code = digest([turn.get("library") for turn in plan["turns"]])[:16]
+    entry = {"key": model.key, "machine": vars(cpu.machine), "features": sorted(cpu.features)}
+    entry = model_files.store_plan(folder, plan, entry | {"workload": {"op": MODEL}})
+    if cpu.runnable and (has_host() or not model.division.left):
+        opened = model_files.open_model(folder, model.name, entry, cpu.machine.threads)
+        result = result.model_copy(update=_check_whole(model, opened, cpu.machine.threads))
+    elif cpu.runnable:
+        logging.getLogger(__name__).warning(
+            "%s needs ONNX Runtime to run, so only its nodes were checked", model.path
+        )
+    told = {"tuned": result.tuned, "error": result.error}
+    return result, entry | told if result.status in PASSED else None
+
+
+def _check_nodes(
+    model: OnnxModel, compiler: Compiler, choices: Sequence[dict[str, Candidate]]
+) -> dict[str, Any] | None:
+    """Each against its reference. Where one fails and a default passes, that is chosen instead."""
+    wishes = [
+        (chosen, Wish(workload, chosen.get(workload.key)))
+        for piece, chosen in zip(model.pieces, choices, strict=True)
+        for workload in piece.graph.workloads()
+    ]
+    cache = compiler.cache
+    found = {wish.key: cache.read(f"{wish.key}_verdict") for _, wish in wishes}
+    missing = list({wish.key: wish for _, wish in wishes if not found[wish.key]}.values())
+    check = partial(_first_that_passes, compiler.pool.target, compiler.settings)
+    done = missing and with_progress(compiler.pool.map(check, missing), len(missing), "checking")
+    for wish, (stand_in, outcome) in zip(missing, list(done), strict=True):
+        if outcome.status not in PASSED:
+            message = f"its node {wish.workload.name!r}: {outcome.message}"
+            return {"status": outcome.status, "message": message, "error": outcome.error}
+        verdict = {"stand_in": stand_in and asdict(stand_in)}
+        found[wish.key] = cache.write(f"{wish.key}_verdict", verdict)
+    for chosen, wish in wishes:
+        if stand_in := (found[wish.key] or {})["stand_in"]:
+            chosen[wish.workload.key] = Candidate(**stand_in)
+    return None
+
+
+def _first_that_passes(
+    cpu: Cpu, settings: Settings, wish: Wish
+) -> tuple[Candidate | None, Outcome]:
+    """In a worker. No candidate is given if the wish's own passes."""
+    plan = Plan(wish.workload, cpu, settings)
+    own = wish.candidate or plan.defaults[0]
+    for candidate in dict.fromkeys([own, *plan.defaults]):
+        outcome = trial.build(plan.job, candidate)
+        if outcome.status == "built" and cpu.runnable:
+            outcome = trial.measure(plan.job, candidate, 0, None)
+        if outcome.status in PASSED:
+            break
+    return None if candidate == own else candidate, outcome
+
+
+def _source(model: OnnxModel, share: Share, folder: Path) -> dict[str, Any]:
+    source = serialised(model.division.model_of(share))
+    return {"source": model_files.store(folder, source, ".turn")}
+
+
+def _host_turn(model: OnnxModel, share: Share, folder: Path) -> dict[str, Any]:
+    division = model.division
+    known = division.graph.failures.keys().isdisjoint(share.outputs)
+    work = sum(map(division.work, share.places))
+    small = known and work < _WORK_FOR_THREADS and not _has_loops(model, share)
+    ends = {"inputs": share.inputs, "outputs": share.outputs, "parallel": not small}
+    return ends | _source(model, share, folder)
+
+
+def _has_loops(model: OnnxModel, share: Share) -> bool:
+    return any(model.division.nodes[at].op_type in ("If", "Loop", "Scan") for at in share.places)
+
+
+def _native_turn(
+    model: OnnxModel,
+    share: Share,
+    compiler: Compiler,
+    chosen: Mapping[str, Candidate],
+    folder: Path,
+) -> dict[str, Any]:
+    piece: Any = share.piece
+    built, constants = compiler.build(piece.graph, chosen), piece.graph.constants().values()
+    arrays = (constant.array(piece.sources) for _, constant in constants)
+    weights = model_files.weights_file((tensor for tensor, _ in constants), arrays)
+    named = zip(built.entry["nodes"], piece.graph.nodes, strict=True)
+    turn = {
+        "inputs": share.inputs,
+        "outputs": share.outputs,
+        "reads": [share.inputs.index(name) for name in piece.inputs],
+        "input_shapes": [model.graph.shape(name) for name in share.inputs],
+        "output_shapes": list(piece.outputs.values()),
+        "library": model_files.store(folder, built.library.read_bytes(), ".so"),
+        "weights": model_files.store(folder, weights, ".weights"),
+        "signature": built.entry["signature"],
+        "clock": built.entry["clock"],
+        "nodes": [{"name": node.name} | part for part, node in named],
+    }
+    varies = model.division.varying.intersection(share.inputs)
+    return turn | (_source(model, share, folder) if varies else {})
+
+
+def _check_whole(model: OnnxModel, opened: Model, threads: int) -> dict[str, Any]:
+    """Against ONNX Runtime. Where chance, or a choice such as a top k, makes the outputs differ,
+    each turn of ours is compared instead."""
+    if model.expected is None:
+        opened.run(None, model.feeds)
+        return {"status": "ok"}
+    error = math.inf if model.is_random else distance(opened.run(None, model.feeds), model.expected)
+    if error > AGREEMENT and model.division.left:
+        error = _worst_turn(model, opened, threads)
+    if error <= AGREEMENT:
+        return {"status": "ok", "error": error}
+    message = f"its outputs differ from ONNX Runtime's by {error:.1e}, on {model.example()}"
+    return {"status": "wrong", "message": message, "error": error if error < math.inf else None}
+
+
+def _worst_turn(model: OnnxModel, opened: Model, threads: int) -> float:
+    values, errors = opened.checked(model.feeds), [0.0]
+    for share, turn in zip(model.division.shares, opened.turns, strict=True):
+        given = [values[name] for name in turn.inputs]
+        values |= zip(turn.outputs, results := turn.call(given), strict=True)
+        if share.piece:
+            source = serialised(model.division.model_of(share))
+            theirs = HostTurn(source, turn.inputs, turn.outputs, threads)(given)
+            errors.append(distance(results, theirs))
+    return max(errors)

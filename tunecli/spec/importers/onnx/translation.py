@@ -1,0 +1,121 @@
+"""ONNX nodes into a graph of ours, one by one."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tunecli.graph import graph as ours
+from tunecli.graph.builder import Builder, Item
+from tunecli.graph.graph import Constant, Unsupported
+from tunecli.spec.importers.onnx import understood
+from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.nodes import well_formed
+from tunecli.spec.importers.onnx.protos import label
+from tunecli.spec.importers.onnx.rules import RULES
+from tunecli.spec.importers.onnx.step import Step
+
+# ONNX Runtime computes float16 in float32, and rounds less often than kernels in a row would.
+_DTYPES = ("float32", "float64")
+
+
+class Translator:
+    """A tensor that no node so far has made becomes an input when it is first read."""
+
+    def __init__(self, graph: Graph, builder: Builder | None = None) -> None:
+        self.graph, self.builder = graph, builder or Builder()
+        self.items: dict[str, Item] = {}  # by the names of the model's tensors
+        self.inputs: list[str] = []
+
+    def item(self, name: str) -> Item:
+        if name not in self.items:
+            shape, dtype = self.graph.shape(name), self.graph.dtype(name)
+            self.check_type(dtype)
+            if 0 in shape:
+                raise Unsupported("it has an empty tensor")
+            if name in self.graph.constants:
+                self.items[name] = Constant.source(name, shape, dtype)
+            else:
+                self.items[name] = self.builder.reshape(self.given(shape or [1], dtype), shape)
+                self.inputs.append(name)
+        return self.items[name]
+
+    def check_type(self, dtype: str) -> None:
+        if dtype not in _DTYPES:
+            raise Unsupported(f"it computes in {dtype}")
+
+    def given(self, shape: Sequence[int], dtype: str) -> Item:
+        return self.builder.input(shape, dtype)
+
+    def add(self, node: Any) -> None:
+        graph = self.graph
+        if refusal := graph.refusals.get(node.output[0]):
+            raise Unsupported(refusal)
+        understood.check(graph, node)
+        if node.op_type not in RULES:
+            raise Unsupported("there is no such operator in a whole model")
+        self.builder.label = self.label(node)
+        with well_formed():
+            made = RULES[node.op_type](Step(graph, node, self.builder, self.item, self.items))
+        results = dict(zip(node.output, made if isinstance(made, list) else [made], strict=False))
+        for name, result in results.items():
+            if list(result.shape) != graph.shape(name):
+                raise Unsupported(
+                    f"ONNX gives it the shape {graph.shape(name)}, and we {list(result.shape)}"
+                )
+        self.items |= results
+
+    def label(self, node: Any) -> str:
+        return label(self.graph.origin(node))
+
+
+class _Constants(Mapping[str, np.ndarray]):
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        return self._graph.array(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._graph.constants)
+
+    def __len__(self) -> int:
+        return len(self._graph.constants)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A graph of ours, and the model's tensors that its ends stand for."""
+
+    graph: ours.Graph
+    inputs: list[str]
+    outputs: dict[str, list[int]]  # with their shapes, since ours give a scalar one axis
+    sources: ours.Sources  # of its constants
+
+
+class Untranslatable(Unsupported):
+    def __init__(self, node: Any, reason: Unsupported) -> None:
+        super().__init__(str(reason))
+        self.node = node
+
+
+def translate(graph: Graph, nodes: Iterable[Any], outputs: Sequence[str]) -> Piece:
+    """Its inputs that the model has too come first, in the model's order."""
+    translator, nodes = Translator(graph), list(nodes)
+    builder = translator.builder
+    node = nodes[0]
+    try:
+        for name in graph.inputs:
+            if any(name in node.input for node in nodes):
+                translator.item(name)
+        for node in nodes:
+            translator.add(node)
+        for name in outputs:
+            node = graph.producers[name]
+            builder.label = translator.label(node)
+            builder.output(builder.reshape(translator.item(name), graph.shape(name) or [1]))
+    except Unsupported as reason:
+        raise Untranslatable(node, reason) from None
+    shapes = {name: graph.shape(name) for name in outputs}
+    return Piece(builder.graph(), translator.inputs, shapes, _Constants(graph))
