@@ -7,7 +7,9 @@ a process of its own, one after another, with warm caches. It keeps the least ti
 way. No peer's result is checked. So confirm a finding with `tunecli bench`.
 
 On one core (`taskset -c 0 python …`) it counts the thread's own time, which a busy machine
-hardly changes. Times stay in --out. The peers' are used again, and ours too where the kernel is the same.
+hardly changes.
+
+Times stay in --out. The peers' are used again, and ours too where the kernel is the same.
 """
 
 import json
@@ -31,10 +33,11 @@ from tunecli.core.machine import Cpu, Machine, cache_bytes, host_features, usabl
 from tunecli.core.tensors import Tensor, numpy_dtype
 from tunecli.ops.base import Op
 from tunecli.ops.workload import Workload
-from tunecli.peers import PEERS
+from tunecli.peers import choose_peers
 from tunecli.peers.base import aligned
 from tunecli.spec.workloads import load_workloads
 
+PEERS = {peer.name: peer for peer in choose_peers(["openvino,onnxruntime,torch"], "x86")}
 STAGES = ["export", "tunecli", *PEERS, "report"]
 BUDGET_S, SAMPLE_S, LONG_S = 0.012, 0.0005, 0.1
 BOUNDS = [0.5, 0.8, 0.95, 1.2, 2, 4]
@@ -96,7 +99,11 @@ def entries(out: Path) -> dict[str, Any]:
 
 
 def time_ours(workloads: list[Workload], out: Path) -> None:
-    library, known, exported = tunecli.load(out / "kernels"), read_times(out, "tunecli"), entries(out)
+    library, known, exported = (
+        tunecli.load(out / "kernels"),
+        read_times(out, "tunecli"),
+        entries(out),
+    )
     for w in workloads:
         if (file := exported[w.name]["file"]) not in known:
             note_time(out, "tunecli", file, least_ms(kernel_call(library[w.name])))

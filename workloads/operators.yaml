@@ -39,9 +39,9 @@ workloads:
   - {name: deformable_conv2d, op: deformable_conv2d, layout: NCHW, input: [1, 32, 14, 14], out_channels: 32, kernel: 3, padding: 1, mask: true, bias: true}
 
   # Normalisation and reductions
-  - {name: instance_norm, op: instance_norm, layout: NDHWC, input: [1, 8, 8, 8, 32]}
-  - {name: group_norm, op: group_norm, layout: NCHW, input: [1, 32, 16, 16], groups: 8}
-  - {name: batch_norm, op: batch_norm, layout: NHWC, input: [1, 14, 14, 64]}
+  - {name: instance_norm, op: instance_norm, layout: NDHWC, input: [1, 8, 8, 8, 32], epilogue: "leaky_relu(x, slope)"}
+  - {name: group_norm, op: group_norm, layout: NCHW, input: [1, 32, 16, 16], groups: 8, epilogue: silu(x)}
+  - {name: batch_norm, op: batch_norm, layout: NHWC, input: [1, 14, 14, 64], epilogue: relu(x + residual)}
   - {name: layer_norm, op: layer_norm, input: [1, 14, 14, 96], epsilon: 1.0e-6}
   - {name: rms_norm, op: rms_norm, input: [30, 256]}
   - {name: reduce, op: reduce, input: [4, 50, 96], axes: 1, method: sum}

@@ -182,7 +182,9 @@ def formula_nodes(g: Graph, formula: Formula, values: Mapping[str, Value], dtype
                 return g.node("Clip", x, g.number(0, dtype), g.number(6, dtype))
             case "clip" if any(isinstance(bound, str) for bound in rest):
                 return g.node("Min", g.node("Max", x, rest[0]), rest[1])
-            case "leaky_relu" | "elu" if fixed:
+            case "leaky_relu" if fixed and np.ndim(rest[0]):
+                return g.node("PRelu", x, rest[0])
+            case "leaky_relu" | "elu" if fixed and not np.ndim(rest[0]):
                 return g.node(_NODES.get(kind, "Elu"), x, alpha=float(rest[0]))
             case "leaky_relu" | "elu":
                 below = g.node("Mul", x if kind == "leaky_relu" else g.node("Elu", x), *rest)

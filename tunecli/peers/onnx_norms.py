@@ -6,14 +6,7 @@ import numpy as np
 
 from tunecli.ops.tensor.norms import BatchNorm, ChannelNorm, LayerNorm, Norm
 from tunecli.ops.tensor.reduction import GlobalPool, Reduction, Softmax
-from tunecli.peers.base import Unsupported
-from tunecli.peers.onnx_graph import Graph, Value, build
-
-
-def _with_tail(op: Norm, g: Graph, values: dict[str, Value]) -> Value:
-    if op.epilogue:
-        raise Unsupported
-    return values["x"]
+from tunecli.peers.onnx_graph import Graph, Value, build, formula_nodes
 
 
 def _affine(op: Norm, g: Graph) -> list[Value]:
@@ -38,7 +31,7 @@ def _channel_norm(op: ChannelNorm, g: Graph) -> Sequence[Value]:
         values["slope"] = g.reshape(g.values["slope"], spread)
     if "residual" in g.values:
         values["residual"] = g.image("residual", op.layout)
-    return [g.in_layout(_with_tail(op, g, values), op.layout)]
+    return [g.in_layout(formula_nodes(g, op.tail, values, op.dtype), op.layout)]
 
 
 @build.register
@@ -51,7 +44,7 @@ def _layer_norm(op: LayerNorm, g: Graph) -> Sequence[Value]:
         mean = g.node("ReduceMean", squares, np.array(op.parameter_axes))
         y = g.node("Div", x, g.node("Sqrt", g.node("Add", mean, g.number(op.epsilon, op.dtype))))
         y = g.node("Mul", y, g.values["weight"]) if op.affine else y
-    return [_with_tail(op, g, g.values | {"x": y})]
+    return [formula_nodes(g, op.tail, g.values | {"x": y}, op.dtype)]
 
 
 @build.register

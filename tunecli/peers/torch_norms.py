@@ -7,14 +7,13 @@ import torch.nn.functional as F
 
 from tunecli.ops.tensor.norms import BatchNorm, ChannelNorm, LayerNorm, Norm
 from tunecli.ops.tensor.reduction import Reduction, Softmax
-from tunecli.peers.base import Unsupported
+from tunecli.peers.torch_formula import calls
 from tunecli.peers.torch_graph import Call, Tensors, eager, image, in_layout
 
 
 def _with_tail(op: Norm, call: Call, t: Tensors) -> Call:
-    if op.epilogue:
-        raise Unsupported
-    return call
+    finish = calls(op.tail, t["input"], scratch="slope" not in op.tail.names)
+    return (lambda: finish(t | {"x": call()})) if op.epilogue else call
 
 
 @eager.register
@@ -27,7 +26,7 @@ def _channel_norm(op: ChannelNorm, t: Tensors) -> Call:
     spread = {"slope": t["slope"].reshape(-1, *[1] * op.rank)} if "slope" in t else {}
     if "residual" in t:
         spread["residual"] = image(t["residual"], op.layout)
-    return in_layout(_with_tail(op, call, spread), op.layout)
+    return in_layout(_with_tail(op, call, t | spread), op.layout)
 
 
 @eager.register

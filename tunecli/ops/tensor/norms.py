@@ -3,22 +3,19 @@
 import math
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
 from pydantic import Field, model_validator
 
-from tunecli.core.errors import suggest
 from tunecli.core.tensors import Tensor
 from tunecli.ops.base import Arrays, KeyProblem
-from tunecli.ops.fields import Layout, Size, Sizes, Whole
-from tunecli.ops.formula import Formula, FormulaError, X, parse
+from tunecli.ops.fields import FormulaText, Layout, Size, Sizes, Whole, check_formula
+from tunecli.ops.formula import Formula, X
+from tunecli.ops.formula_doubts import with_doubts
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.shaped import AnyImage, Floating, Shaped
 from tunecli.ops.tensor.reduction import checked_axis, combined
-
-_NAMES = "x", "residual", "slope"
 
 Reader = Callable[..., Expr]  # of a value in TE, at an index of the input
 
@@ -27,7 +24,7 @@ class Norm(Shaped):
     dtype: Floating = Field("float32", description="of every tensor")
     epsilon: float = Field(1e-5, ge=0, description="added to the variance")
     affine: bool = Field(True, description="false leaves out the constants weight and bias")
-    epilogue: str | None = Field(
+    epilogue: FormulaText | None = Field(
         None,
         description="a formula of x, the normalised value. It may name residual, a second input, "
         "and slope, a constant shaped like weight",
@@ -35,26 +32,20 @@ class Norm(Shaped):
 
     @model_validator(mode="after")
     def _settle_epilogue(self) -> Self:
-        try:
-            tail = X if self.epilogue is None else parse(self.epilogue)
-        except FormulaError as error:
-            raise KeyProblem("epilogue", str(error)) from None
-        for name in tail.names:
-            if name not in _NAMES:
-                raise KeyProblem("epilogue", f"unknown name {name!r}: {suggest(name, _NAMES)}")
-        if "x" not in tail.names:
+        check_formula("epilogue", self.tail, ("x", "residual", "slope"), self.dtype)
+        if "x" not in self.tail.names:
             raise KeyProblem("epilogue", "must use x, the normalised value")
-        self._settle(epilogue=None if tail == X else str(tail))
+        self._settle(epilogue=None if self.tail == X else self.tail)
         return self
 
-    @cached_property
+    @property
     def tail(self) -> Formula:
         """From the normalised value `x` to the output."""
-        return parse(self.epilogue or "x")
+        return self.epilogue or X
 
-    def with_epilogue(self, formula: Formula) -> Self:
+    def with_epilogue(self, formula: Formula | str) -> Self:
         """The same operator with this `tail` instead of its own."""
-        return self.model_validate(self.spelled_out() | {"epilogue": str(formula)})
+        return self.model_validate(self.spelled_out() | {"epilogue": formula})
 
     @property
     def centred(self) -> bool:
@@ -107,7 +98,7 @@ class Norm(Shaped):
         x = arrays["input"] - mean
         x *= given.get("weight", 1) / np.sqrt(variance + self.epsilon)
         x += given.get("bias", 0)
-        return [self.tail.evaluate(arrays | given | {"x": x})]
+        return [with_doubts(self.tail, arrays | given | {"x": x}, exact=["residual", "slope"])]
 
     def define(self, tensors: dict[str, Any]) -> Sequence[Any]:
         from tvm import te

@@ -90,7 +90,7 @@ class Direct(DirectPlan):
 
     def run_tiles(self, f: Function, first: Expr, last: Expr, panels: Sequence[Expr] = ()) -> None:
         """A range of the tiles, which are numbered through the batch, the lines and the width."""
-        layer, epilogue = self.layer, Epilogue(f, self.layer)
+        layer, epilogue = self.layer, Epilogue(f, self.layer, self.streams)
         weights = f.memory(self.region("panels"))
         with f.loop(f.div(last - first + self.span - 1, self.span), name="span") as span:
             start = f.let(first + span * self.span)
@@ -102,6 +102,7 @@ class Direct(DirectPlan):
                     with f.loop(self.blocks, name="block") as block, f.loop(count) as slot:
                         place = (start + slot, slot, group, f.let(panel * self.vectors), block)
                         self._tile(f, epilogue, own, vectors, *place)
+        epilogue.end()
 
     def _tile(
         self,
@@ -135,7 +136,7 @@ class Direct(DirectPlan):
                 total.value = biases[v]
         target = f.let(epilogue.offset(n, group, 0, [*line, out]))
         pitch = self.phases * layer.y.spatial[-1]
-        if self.config["prefetch"] != "none":
+        if self.config["prefetch"] != "none" and not self.streams:
             for r, v, _ in tile:
                 f.prefetch(epilogue.y, target + r * pitch + (column + v) * self.stored, write=True)
 
@@ -190,7 +191,9 @@ class Direct(DirectPlan):
         steps = unrolled(f, count * (self.width.kernel if self._merges_taps else 1), unroll)
         for index, step in enumerate(steps):
             i = f.let(first + step)
-            if self.config["prefetch"] == "all":  # the next tile's pixels, at the pace of these
+            if self.config["prefetch"] == "all" and self.planar:
+                f.prefetch(x, i * source.channel + 16, level=2)
+            elif self.config["prefetch"] == "all":  # the next tile's pixels, at the pace of these
                 pace = self.rows * self.fold
                 for line in range(0, pace * unroll, 16) if index % unroll == 0 else ():
                     f.prefetch(x, self.rows * pitch + i * pace + line)
@@ -201,7 +204,9 @@ class Direct(DirectPlan):
 
     def _operand(self, f: Function, pixel: Memory, step: Expr) -> Expr:
         if self.fold == 1:
-            return f.splat(f.read(pixel, step), self.lanes)
+            return f.splat(
+                f.read(pixel, step * (self.layer.x.channel if self.planar else 1)), self.lanes
+            )
         channels = f.load(pixel, step * self.fold, self.fold)
         return f.shuffle([channels], [lane % self.fold for lane in range(self.lanes)])
 

@@ -40,6 +40,11 @@ def _is_converted(layer: Layer, dot: Dot) -> bool:
     return layer.x.dtype != dot.operand or layer.in_channels % dot.width > 0
 
 
+def _is_planar(layer: Layer) -> bool:
+    """Whether the input has its channels first. Only a plain matrix product may be given one."""
+    return layer.in_channels > 1 and layer.x.channel > 1
+
+
 def needs_staging(layer: Layer, dot: Dot) -> bool:
     """Whether the input must first be padded or converted."""
     first, last = _reads(layer.windows[-1])
@@ -51,7 +56,8 @@ class DirectPlan(Algorithm):
         super().__init__(layer, cpu, config)
         self.dot, self.fold = dot_for(layer, cpu), config["fold"]
         self.stored = self.lanes // self.fold  # the output channels in a vector of sums
-        self.rows = config["rows"]
+        self.rows, self.planar = config["rows"], _is_planar(layer)
+        self.streams = config.get("stream", False)
         self.width = layer.windows[-1]
         self.phases, self.length = _phases(self.width)
         self.tiles_per_line = ceil_div(self.length, self.rows) * self.phases
@@ -88,7 +94,8 @@ class DirectPlan(Algorithm):
     @classmethod
     def add_knobs(cls, space: Space, layer: Layer, cpu: Cpu, tolerance: float) -> None:
         dot, lanes = dot_for(layer, cpu), lanes_of(cpu, layer.x.dtype)
-        foldable = dot.width == 1 and layer.out_channels % lanes and layer.out_channels < 6 * lanes
+        foldable = dot.width == 1 and not _is_planar(layer)
+        foldable = foldable and layer.out_channels % lanes and layer.out_channels < 6 * lanes
         folds = [n for n in (1, 2, 4, 8, 16) if n <= lanes and layer.in_channels % n == 0]
         space.knob("fold", folds if foldable else [1])
         columns = ceil_div(layer.out_channels * space.knobs["fold"][-1], lanes)
@@ -109,6 +116,8 @@ class DirectPlan(Algorithm):
         )
         space.knob("unroll", [1, 2, 4], 2)
         space.knob("prefetch", ["none", "output", "all"])
+        if costs.streams(cpu, layer) and layer.y.spatial[-1] == layer.out_channels:
+            space.knob("stream", [False, True])
         space.require("partial sums fit in cache", lambda c: c["depth"] == steps or c["span"] <= 64)
 
         def rounding(depth: int) -> float:

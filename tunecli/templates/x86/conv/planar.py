@@ -14,18 +14,23 @@ from functools import partial
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
-from tunecli.ops.conv.layer import Layer
+from tunecli.ops.conv.layer import Layer, Window
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 from tunecli.templates.x86.conv.algorithm import Algorithm, LayerTemplate, flattened, image_bytes
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.epilogue import Epilogue
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.multiply import RegisterTile, add_register_tile, busiest
+from tunecli.templates.x86.emit.multiply import RegisterTile, busiest
 from tunecli.templates.x86.emit.taps import tap_loops
 from tunecli.templates.x86.emit.vector import Lanes, lanes_of
 
 _MOST_STRIDE, _MOST_TAPS = 4, 11  # along the width, where both are unrolled
 _MOST_STEPS = 16384  # of one sum, whose gathered inputs should stay in cache
+
+
+def _phases_and_stride(w: Window) -> tuple[int, int]:
+    """How far apart the outputs of two lanes lie, and how far their inputs."""
+    return (w.stride, 1) if w.transposed else (1, w.stride)
 
 
 class Planar(Algorithm):
@@ -35,7 +40,8 @@ class Planar(Algorithm):
         super().__init__(layer, cpu, config)
         self.rows, self.vectors, self.width = config["rows"], config["vectors"], layer.windows[-1]
         self.kernel = [window.kernel for window in layer.windows]
-        self.strips = ceil_div(self.width.out, self.vectors * self.lanes)
+        self.phases, self.stride = _phases_and_stride(self.width)
+        self.strips = ceil_div(self.width.out, self.vectors * self.lanes * self.phases)
         self.row_tiles = ceil_div(layer.out_channels, self.rows)
         self.steps = layer.taps * layer.in_channels
         self.grid = [layer.batch, layer.groups, *layer.out_size[:-1], self.strips]
@@ -45,8 +51,8 @@ class Planar(Algorithm):
         width = layer.windows[-1]
         if layer.x.spatial[-1] != 1 or layer.y.spatial[-1] != 1:
             return "it is for tensors with their channels first"
-        if width.transposed or width.stride > _MOST_STRIDE or width.kernel > _MOST_TAPS:
-            return "the width is transposed, or has too long a stride or kernel"
+        if width.stride > _MOST_STRIDE or width.kernel > _MOST_TAPS:
+            return "the width has too long a stride or kernel"
         return "its sums are too long" if layer.taps * layer.in_channels > _MOST_STEPS else None
 
     @classmethod
@@ -55,18 +61,26 @@ class Planar(Algorithm):
 
     @classmethod
     def add_knobs(cls, space: Space, layer: Layer, cpu: Cpu, tolerance: float) -> None:
-        columns = ceil_div(layer.out_size[-1], lanes_of(cpu, layer.x.dtype))
-        add_register_tile(space, cpu, layer.out_channels, columns)
+        phases, _ = _phases_and_stride(layer.windows[-1])
+        columns = ceil_div(layer.out_size[-1], lanes_of(cpu, layer.x.dtype) * phases)
+        space.knob("rows", range(1, min(layer.out_channels, cpu.registers // 2) + 1))
+        space.knob("vectors", range(1, min(columns, cpu.registers // 2 + 2) + 1))
+        space.couple("rows", "vectors")
+
+        def registers(c: Config) -> int:
+            return c["rows"] * c["vectors"] * phases + min(c["rows"], c["vectors"]) + 1
+
+        space.require("the tile fits in the registers", lambda c: registers(c) <= cpu.registers)
         space.knob("prefetch", [False, True])
 
     def model(self) -> dict[str, float]:
         layer, cpu = self.layer, self.cpu
-        loads = self.steps * self.vectors * self.width.stride * 1.1  # most span two cache lines
-        multiplies = self.steps * costs.step_cycles(self.rows, self.vectors)
-        strip = max(loads, multiplies / 2)
+        loads = self.steps * self.vectors * self.stride * 1.1  # most span two cache lines
+        multiplies = self.steps * costs.step_cycles(self.rows, self.vectors, self.phases)
+        strip = max(loads, multiplies) + 0.3 * min(loads, multiplies)
         if self.row_tiles > 1:
             strip = 1.5 * loads + self.row_tiles * multiplies
-        strip += self.row_tiles * (1.5 * self.rows * self.vectors + 20) + 30
+        strip += self.row_tiles * (1.5 * self.rows * self.vectors * self.phases**2 + 20) + 30
         strips = busiest(math.prod(self.grid), cpu.threads)
         moved, weights = image_bytes(layer) / cpu.threads, 4 * layer.weights / layer.groups
         gathered = self.steps * self.vectors * cpu.vector_bytes
@@ -115,23 +129,49 @@ class Planar(Algorithm):
                 weights = f.memory(self.region("rows")) + f.let(
                     (g * self.row_tiles + row_tile) * size
                 )
-                target = f.let(epilogue.offset(n, g, k, [*line, start]))
-                tile = RegisterTile(f, self.rows, self.vectors, f.splat(0, lanes, layer.sum_dtype))
-                for r, v, _ in tile if self.config["prefetch"] else ():
-                    f.prefetch(epilogue.y, target + r * layer.y.channel + v * lanes, write=True)
+                target = f.let(epilogue.offset(n, g, k, [*line, start * self.phases]))
+                zero = f.splat(0, lanes, layer.sum_dtype)
+                tiles = [RegisterTile(f, self.rows, self.vectors, zero) for _ in range(self.phases)]
+                for r, v, _ in tiles[0] if self.config["prefetch"] else ():
+                    place = target + r * layer.y.channel + v * lanes * self.phases
+                    f.prefetch(epilogue.y, place, write=True)
                 with inputs() as steps:
-                    for step, load in steps:
+                    for tap, (step, load) in enumerate(steps):
                         if self.row_tiles > 1:
                             load = partial(
                                 self._gathered, f, gathered + step * self.vectors * lanes
                             )
-                        row = weights + f.let(step * self.rows)
+                        row, tile = weights + f.let(step * self.rows), tiles[self._meeting(tap)[0]]
                         tile.step(lambda r: f.splat(f.read(row, r), lanes), load)  # noqa: B023
-                for r, v, total in tile:
-                    if layer.bias:
-                        total = total + f.splat(epilogue.bias(g, k + r, 1), lanes)
-                    used = self._within(start, v * lanes, 1, self.width.out)
-                    epilogue.store(total, target + r * layer.y.channel + v * lanes, used)
+                self._store(f, epilogue, tiles, (g, k), start, target)
+
+    def _store(
+        self,
+        f: Function,
+        epilogue: Epilogue,
+        tiles: Sequence[RegisterTile],
+        channel: tuple[Expr, Expr],
+        start: Expr,
+        target: Expr,
+    ) -> None:
+        """The tiles hold the phases of a transposed width, which are interleaved here."""
+        lanes, phases, (g, k) = self.lanes, self.phases, channel
+        for r, v, _ in tiles[0]:
+            sums = [tile.sums[r, v].value for tile in tiles]
+            for first in range(0, phases * lanes, lanes):
+                picks = [i % phases * lanes + i // phases for i in range(first, first + lanes)]
+                total, at = f.shuffle(sums, picks), v * lanes * phases + first
+                if self.layer.bias:
+                    total = total + f.splat(epilogue.bias(g, k + r, 1), lanes)
+                used = self._within(start, at, phases, self.width.out)
+                epilogue.store(total, target + r * self.layer.y.channel + at, used)
+
+    def _meeting(self, tap: int) -> tuple[int, int]:
+        """The phase of the outputs that a tap reaches, and the input that it gives the first."""
+        shift = tap * self.width.dilation - self.width.before
+        return (
+            (shift % self.phases, -(shift // self.phases)) if self.width.transposed else (0, shift)
+        )
 
     def _gathered(self, f: Function, step: Memory, vector: int) -> Expr:
         return f.load(step, vector * self.lanes, self.lanes)
@@ -148,16 +188,16 @@ class Planar(Algorithm):
         self, f: Function, n: Expr, g: Expr, line: Sequence[Expr], start: Expr
     ) -> Iterator[list[tuple[Expr, Callable[[int], Expr]]]]:
         """Loops over the outer taps and channels. Gives the width's steps and their loaders."""
-        layer, w, lanes = self.layer, self.width, self.lanes
+        layer, w, lanes, stride = self.layer, self.width, self.lanes, self.stride
         with tap_loops(f, layer.windows[:-1], line) as (taps, ins), f.loop(layer.in_channels) as c:
-            x = f.memory(layer.x.name) + f.let(layer.x.at(n, g, c, [*ins, start * w.stride]))
+            x = f.memory(layer.x.name) + f.let(layer.x.at(n, g, c, [*ins, start * stride]))
 
             def load(tap: int, vector: int) -> Expr:
-                first = vector * lanes * w.stride + tap * w.dilation - w.before
-                offsets = range(first, first + w.stride * lanes, lanes)
-                parts = [f.load(x, o, self._within(start, o, w.stride, w.size)) for o in offsets]
-                picked = range(0, lanes * w.stride, w.stride)
-                return f.shuffle(parts, picked) if w.stride > 1 else parts[0]
+                first = vector * lanes * stride + self._meeting(tap)[1]
+                offsets = range(first, first + stride * lanes, lanes)
+                parts = [f.load(x, o, self._within(start, o, stride, w.size)) for o in offsets]
+                picked = range(0, lanes * stride, stride)
+                return f.shuffle(parts, picked) if stride > 1 else parts[0]
 
             first = ravel([*taps, c], [*self.kernel[:-1], layer.in_channels]) * w.kernel
             yield [(first + tap, partial(load, tap)) for tap in range(w.kernel)]

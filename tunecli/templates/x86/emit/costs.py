@@ -1,6 +1,9 @@
 """What instructions and memory cost, roughly. Estimates only rank configs; trials decide."""
 
+import math
+
 from tunecli.core.machine import Cpu
+from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
 
 CYCLES_PER_MS = 4.15e6
@@ -10,15 +13,24 @@ FMA_LATENCY = 4
 L2_BYTES_PER_CYCLE = 48
 
 
-def step_cycles(rows: int, vectors: int) -> float:
-    """One step of a register tile: bound by multiplies, by loads, or by one multiply's latency."""
+def step_cycles(rows: int, vectors: int, tiles: int = 1) -> float:
+    """One step of a register tile: bound by multiplies, by loads, or by one multiply's latency.
+
+    Where several `tiles` take steps in turn, each hides the others' latency.
+    """
     multiplies, loads = rows * vectors / FMAS_PER_CYCLE, (rows + vectors) / 2
-    return max(multiplies, loads, FMA_LATENCY) + 0.05 * loads
+    return max(multiplies, loads, FMA_LATENCY / tiles) + 0.05 * loads
 
 
 def multiply_cycles(layer: Layer, lanes: int) -> float:
     """The least that one core needs for a layer's plain sum."""
     return layer.flops / 2 / lanes / FMAS_PER_CYCLE
+
+
+def streams(cpu: Cpu, layer: Layer) -> bool:
+    """Whether the output is so large that little of it would stay in the caches for its reader."""
+    outputs = layer.batch * layer.groups * layer.out_channels * math.prod(layer.out_size)
+    return outputs * ITEM_BYTES[layer.y.dtype] > 0.75 * cpu.l3_bytes
 
 
 def past_l2(cpu: Cpu, own_bytes: float) -> float:

@@ -23,9 +23,13 @@ def pack_bias(f: Function, layer: Layer) -> None:
 
 
 class Epilogue:
-    """Stores vectors along the output's last axis. The residual lies as the output does."""
+    """Stores vectors along the output's last axis. The residual lies as the output does.
 
-    def __init__(self, f: Function, layer: Layer) -> None:
+    With `streams`, whole vectors pass the caches by, and each piece of work must call `end`.
+    """
+
+    def __init__(self, f: Function, layer: Layer, streams: bool = False) -> None:
+        self._streams = streams
         self.f, self.layer, self.y = f, layer, f.memory(layer.y.name)
         self._bias = f.memory(f"{layer.bias.name}_packed") if layer.bias else None
         self._residual = f.memory(layer.residual.name) if layer.residual else None
@@ -43,4 +47,12 @@ class Epilogue:
         f, values = self.f, {"x": biased}
         if self._residual:
             values["residual"] = f.load(self._residual, offset, lanes)
-        f.store(self.y, offset, self.layer.epilogue.emit(VectorMaths(f), values), lanes)
+        result = self.layer.epilogue.emit(VectorMaths(f), values)
+        if self._streams and lanes.whole:
+            f.stream(self.y, offset, result)
+        else:
+            f.store(self.y, offset, result, lanes)
+
+    def end(self) -> None:
+        if self._streams:
+            self.f.system("store_fence")

@@ -19,6 +19,7 @@ _HELPERS = {
         %pair = cmpxchg ptr %p, i64 %b, i64 %c seq_cst seq_cst
         %result = extractvalue {i64, i1} %pair, 0""",
     "fence": "fence seq_cst\n%result = add i64 0, 0",
+    "store_fence": 'call void asm sideeffect "sfence", "~{memory}"()\n%result = add i64 0, 0',
     "pause": 'call void asm sideeffect "pause", ""()\n%result = add i64 0, 0',
     "read_float_mode": """
         call void asm sideeffect "stmxcsr ($0)", "r,~{memory}"(ptr %p)

@@ -51,6 +51,13 @@ define {4} @{0}(i64 %at) {{
   ret {4} %value
 }}
 """
+_STREAM = """
+define i32 @stream(i64 %address, <4 x i32> %value) alwaysinline {
+  %pointer = inttoptr i64 %address to ptr
+  store <4 x i32> %value, ptr %pointer, align 16, !nontemporal !{i32 1}
+  ret i32 0
+}
+"""
 
 
 def lanes_of(cpu: Cpu, dtype: str) -> int:
@@ -226,8 +233,45 @@ class VectorEmitter(SystemEmitter):
         ramp = self._ramp(memory, at, width)
         if lanes is None or lanes.whole:
             self.emit(self.tirx.BufferStore(memory.buffer, value, [ramp]))
-        else:
+        elif self.cpu.vector_bytes == 64:
             self.call(self.tirx.op.masked_store(memory.buffer, value, ramp, self.mask(lanes)))
+        else:
+            self._store_part(memory, at, self.let(value), lanes)
+
+    def _store_part(self, memory: Memory, at: Expr, value: Expr, lanes: Lanes) -> None:
+        """Before AVX-512, a masked store takes AMD's cores a dozen cycles or more."""
+        if isinstance(lanes.count, int) and isinstance(lanes.skip, int):
+            start, stop = max(lanes.skip, 0), min(lanes.count, lanes.width)
+            while start < stop:
+                part = range(start, start + (1 << (stop - start).bit_length() - 1))
+                self.store_raw(memory, at + start, self.shuffle([value], part))
+                start = part.stop
+            return
+        for whole in self.branches(self.all(lanes.count >= lanes.width, lanes.skip <= 0)):
+            if whole:
+                self.store_raw(memory, at, value)
+                continue
+            with self.when(lanes.count > 0):
+                ramp = self._ramp(memory, at, lanes.width)
+                self.call(self.tirx.op.masked_store(memory.buffer, value, ramp, self.mask(lanes)))
+
+    def stream(self, memory: Memory, at: Expr, value: Expr) -> None:
+        """A store that passes the caches by, and so need not read the line first.
+
+        It pays only where whole lines are written in one go. `system("store_fence")` must follow,
+        before another thread reads them.
+        """
+        value, address = self.let(self.narrow(value, memory.dtype)), self.address(memory + at)
+        parts = lane_count(value) * ITEM_BYTES[memory.dtype] // 16
+        for aligned in self.branches(parts > 0 and (address & 15) < 1):
+            if not aligned:
+                self.store_raw(memory, at, value)
+                continue
+            self.imported.add(_STREAM)
+            words = self.bits_as(value, "int32")
+            for part in range(parts):  # NumPy aligns its arrays to no more than 16 bytes
+                piece = self.shuffle([words], range(4 * part, 4 * part + 4))
+                self.call(self.tirx.call_extern("int32", "stream", address + 16 * part, piece))
 
     def load(self, memory: Memory, at: Expr, lanes: Lanes | int, stride: int = 1) -> Expr:
         """In the type of its sums."""
@@ -248,13 +292,26 @@ class VectorEmitter(SystemEmitter):
         return self._call("tirx.call_llvm_intrin", "int64", "llvm.readcyclecounter", [])
 
     def transposed(self, rows: Sequence[Expr]) -> list[Expr]:
-        """A square of vectors, mirrored on its diagonal by log₂ n rounds of interleaving."""
-        n = len(rows)
-        halves = [[base + i // 2 + i % 2 * n for i in range(n)] for base in (0, n // 2)]
-        for _ in range(n.bit_length() - 1):
-            pairs = zip(rows[: n // 2], rows[n // 2 :], strict=True)
+        """A square of vectors, mirrored on its diagonal.
+
+        Shuffles within 16 bytes are the cheapest, so they mirror the small squares first. Then
+        those change places.
+        """
+        rows, n = list(rows), len(rows)
+        small = min(n, 16 // ITEM_BYTES[scalar_type(rows[0])])
+        low = [i - i % small + i % small // 2 + i % 2 * n for i in range(n)]
+        halves = low, [lane + small // 2 for lane in low]
+        for _ in range(small.bit_length() - 1):
+            firsts = [i for i in range(n) if i % small < small // 2]
+            pairs = [(rows[i], rows[i + small // 2]) for i in firsts]
             rows = [self.let(self.shuffle(pair, half)) for pair in pairs for half in halves]
-        return list(rows)
+        for bit in (1 << b for b in range(small.bit_length() - 1, n.bit_length() - 1)):
+            first = [i + (n - bit) * bool(i & bit) for i in range(n)]
+            for i in (i for i in range(n) if not i & bit):
+                pair = rows[i], rows[i + bit]
+                rows[i] = self.let(self.shuffle(pair, first))
+                rows[i + bit] = self.let(self.shuffle(pair, [lane + bit for lane in first]))
+        return rows
 
 
 @cache

@@ -133,7 +133,7 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     in_vectors = layer.groups * plan.terms * plan.in_vectors
     out_vectors = layer.groups * plan.columns
 
-    per_step = pairing.step_cycles if plan.paired else panel_cycles
+    per_step = partial(pairing.step_cycles, cpu) if plan.paired else panel_cycles
     step = per_step(plan.rows, plan.columns, plan.vectors)
     step += plan.panels * 0.3 / (5 if plan.paired else plan.unroll)
     if plan.span > 1:  # per point: two share a step, with the work of making their weights
