@@ -39,6 +39,7 @@ _NEGLIGIBLE = 1e-4  # a weight's square, over its column's mean
 _SMALL = 0.3  # the same, times the slack: a sum may not consist of such weights alone
 _MOST_SMALL = 0.5  # of the weights, or else no row is paired
 _SPARE_SPREAD = 0.01  # of the steps: so much of a row surely meets weights that count
+_CROSSING_PENALTY = 0.15  # on a row's Σ(x₀x₁)², times the slack
 _MOST_EXPONENT = 60  # of a row's scale
 
 
@@ -229,58 +230,69 @@ class Pairing:
         scales: Memory,
         notes: Memory,
     ) -> None:
-        """Scale a register tile's first `count` rows in place. `vector_at` gives the offsets in one."""
+        """Scale a register tile's first `count` rows in place. `vector_at` is within a row."""
         zero, one = f.const(0, "float32"), f.const(1, "float32")
-        paired = f.variable(one)
+
+        def vectors(r: Expr) -> Iterator[tuple[Memory, Expr]]:
+            start = row(r)
+            for vector in unrolled(f, self.vectors, 2):
+                yield (
+                    start + f.let(vector_at(vector)),
+                    f.load(scales, vector * self.lanes, self.lanes),
+                )
+
+        # In two loops, so that the rows' long chains of latencies overlap.
         with f.loop(count, name="row") as r:
-            spread = self._scale_row(f, row(r), vector_at, scales, notes + 1 + 2 * r)
-            paired.value = f.select(
-                spread > f.read(self._needed_spread(scales)), paired.value, zero
-            )
+            f.write(notes, 1 + 2 * r, self._mean_energy(f, vectors(r)))
+        paired, needed = f.variable(one), f.let(f.read(self._needed_spread(scales)))
+        with f.loop(count, name="row") as r:
+            spread = self._scale_row(f, vectors(r), notes + 1 + 2 * r)
+            paired.value = f.select(spread > needed, paired.value, zero)
         f.write(notes, 0, paired.value)
         with f.when(paired.value < one), f.loop(count) as r:
             f.write(notes, 2 + 2 * r, zero)
 
-    def _scale_row(
-        self,
-        f: Function,
-        row: Memory,
-        vector_at: Callable[[Expr], Expr],
-        scales: Memory,
-        notes: Memory,
-    ) -> Expr:
-        """Gives its spread, less a penalty for large x₀x₁, whose sum would round too much."""
-        lanes, zero = self.lanes, f.splat(0, self.lanes, "float32")
-
-        def vectors() -> Iterator[tuple[Expr, Expr, Expr]]:
-            for vector in unrolled(f, self.vectors, 2):
-                at = f.let(vector_at(vector))
-                yield at, f.load(row, at, lanes), f.load(scales, vector * lanes, lanes)
-
+    def _mean_energy(self, f: Function, vectors: Iterator[tuple[Memory, Expr]]) -> Expr:
+        """`vectors` gives the place of each, and the scales of its steps."""
+        zero = f.splat(0, self.lanes, "float32")
         energies = [f.variable(zero), f.variable(zero)]  # in turns, to hide their latency
-        for _, x, step_scale in vectors():
-            x = f.let(x * step_scale)
+        for place, step_scale in vectors:
+            x = f.let(f.load(place, 0, self.lanes) * step_scale)
             energies[0].value = f.fma(x, x, energies[0].value)
             energies.reverse()
-        total = f.across(energies[0].value + energies[1].value, add)
-        mean = f.let(total * f.like(1 / self.steps, zero))
-        scale, inverse = _root_and_inverse(f, mean)
+        total = f.lane_sum(energies[0].value + energies[1].value)
+        return total * f.like(1 / self.steps, total)
+
+    def _scale_row(
+        self, f: Function, vectors: Iterator[tuple[Memory, Expr]], notes: Memory
+    ) -> Expr:
+        """Gives its spread, less a penalty for large x₀x₁, whose sum would round too much.
+
+        The row's notes begin with its mean energy.
+        """
+        lanes, zero = self.lanes, f.splat(0, self.lanes, "float32")
+        mean = f.let(f.read(notes))
+        scale, inverse = _root_and_inverse(f, f.splat(mean, lanes))
         products, spread, crossing = (f.variable(zero) for _ in range(3))
-        for at, x, step_scale in vectors():
-            f.store(row, at, x := f.let(x * (step_scale * inverse)))
+        for place, step_scale in vectors:
+            f.store(place, 0, x := f.let(f.load(place, 0, lanes) * (step_scale * inverse)))
             product = f.let(x * f.shuffle([x], [lane ^ 1 for lane in range(lanes)]))
             products.value += product
             crossing.value = f.fma(product, product, crossing.value)
-            spread.value += f.smaller(f.like(1, x), x * x)
-        penalty = f.like(-0.15 / self.slack, zero)
-        found = f.let(f.lane_sum(f.fma(crossing.value, penalty, spread.value)))
-        # A row of zeros is exact with a scale of zero, so it need not hold up its tile.
-        scale, mean = (f.shuffle([value], [0]) for value in (scale, mean))
-        blank = f.let(f.abs(found) + mean <= f.like(0, mean))
-        f.store(notes, 0, f.select(blank, f.like(0, scale), scale))
+            capped = f.min(f.bits_as(f.abs(x), "int32"), f.bits_as(f.like(1, x), "int32"))
+            capped = f.let(f.bits_as(capped, "float32"))
+            spread.value = f.fma(capped, capped, spread.value)
+        penalty = f.like(-_CROSSING_PENALTY / self.slack, zero)
+        found = f.variable(f.lane_sum(f.fma(crossing.value, penalty, spread.value)))
+        f.store(notes, 0, f.shuffle([scale], [0]))
         f.store(notes, 1, f.lane_sum(f.shuffle([products.value], range(0, lanes, RUN))))
-        in_range = mean < f.like(4.0**_MOST_EXPONENT, mean)
-        return f.select(blank, f.like(1e30, found), f.select(in_range, found, f.like(0, found)))
+        in_range = f.all(mean > f.like(0, mean), mean < f.like(4.0**_MOST_EXPONENT, mean))
+        with f.when(f.tirx.Not(in_range)):
+            # A row of zeros is exact with a scale of zero, so it need not hold up its tile.
+            blank = f.abs(found.value) + mean <= f.like(0, mean)
+            f.store(notes, 0, f.select(blank, f.like(0, mean), f.read(notes)))
+            found.value = f.select(blank, f.like(2 * self.steps, mean), f.like(0, mean))
+        return found.value
 
     def branches(self, f: Function, notes: Memory) -> Iterator[bool]:
         """Whether the register tile with these notes is paired."""
