@@ -298,7 +298,7 @@ class VectorEmitter(SystemEmitter):
         those change places.
         """
         rows, n = list(rows), len(rows)
-        small = min(n, 16 // ITEM_BYTES[scalar_type(rows[0])])
+        small = min(n, 128 // rows[0].ty.dtype.bits)
         low = [i - i % small + i % small // 2 + i % 2 * n for i in range(n)]
         halves = low, [lane + small // 2 for lane in low]
         for _ in range(small.bit_length() - 1):
