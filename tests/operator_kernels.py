@@ -31,7 +31,7 @@ def kernels(op, target=None, samples=0, fallback=None):
     """(label, kernel) for the default and some random configs of each template that applies."""
     target, backend = target or cpu(), backend_for("x86")
     for name, template in templates("x86").items():
-        if template.declines(op, target) or fallback not in (None, template.fallback):
+        if template.refuses(op, target) or fallback not in (None, template.fallback):
             continue
         space, rng = template.space(op, target, 0.7 * op.default_tolerance()), random.Random(op.key)
         for config in [space.default, *(space.sample(rng) for _ in range(samples))]:
@@ -57,11 +57,11 @@ def guarded(array, at_end):
     return copy
 
 
-def run(kernel, inputs, at_end=True):
-    """The outputs, as a list."""
+def run(kernel, inputs, at_end=True, tensors=None):
+    """The outputs, as a list. `tensors` are those of a variable kernel at this size."""
     outs = [
         guarded(np.full(t.shape, poison(t.dtype), numpy_dtype(t.dtype)), at_end)
-        for t in kernel.signature.outputs
+        for t in tensors or kernel.signature.outputs
     ]
     bound = kernel.bind(**{name: guarded(array, at_end) for name, array in inputs.items()})
     bound(out=outs if len(outs) > 1 else outs[0])

@@ -3,7 +3,6 @@
 import logging
 import tempfile
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -89,7 +88,7 @@ def write_library(job: trial.Job, candidate: Candidate, folder: Path) -> dict[st
         library = path.read_bytes()
     entry = needs | {
         "key": job.key,
-        "signature": asdict(compiled.signature),
+        "signature": compiled.signature.to_json(),
         "machine": vars(job.target.machine),
         "workload": {"op": job.op.op},
     }

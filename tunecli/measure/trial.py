@@ -16,6 +16,7 @@ from tunecli.core.machine import Target, usable_memory_bytes
 from tunecli.core.records import HEADROOM, Cache, Candidate, Outcome
 from tunecli.core.settings import Settings
 from tunecli.measure.oracle import Case, make_cases, poison
+from tunecli.measure.other_sizes import SizedCase, sized_cases
 from tunecli.measure.timing import take_samples
 from tunecli.measure.uneven import UnevenCase, uneven_case
 from tunecli.ops.base import Op
@@ -99,6 +100,13 @@ class Fixture:
         return uneven_case(self.job.op, self.cases[0].inputs, self.job.tolerance)
 
     @cached_property
+    def other_sizes(self) -> list[SizedCase]:
+        """A GPU's kernel is compiled anew for each size, so only this one's can be checked."""
+        if self.job.target.kind != "x86":
+            return []
+        return sized_cases(self.job.op, self.cases[0].inputs)
+
+    @cached_property
     def inputs(self) -> list[dict[str, Any]]:
         """Of each case, and last of the uneven one. What they share is placed only once."""
         given = [case.inputs for case in (*self.cases, self.uneven) if case]
@@ -123,16 +131,21 @@ class Fixture:
             variables = [inputs[tensor.name] for tensor in signature.variables]
             return lambda: bound(*variables, out=out)
 
-        return list(map(call_with, self.inputs))
+        return [*map(call_with, self.inputs), *(partial(c.error, bound) for c in self.other_sizes)]
 
     def check(self, calls: list[Callable[[], Any]]) -> Outcome:
-        """The uneven case is left out if `calls` stops short of it."""
+        """The uneven case and the other sizes are left out if `calls` stops short of them."""
         errors = [self._error(index, case, calls[index]) for index, case in enumerate(self.cases)]
         outcome = self.job.judge(max(errors))
-        if outcome.status == "ok" and self.uneven and len(calls) > len(self.cases):
-            calls[-1]()
+        if outcome.status != "ok" or len(calls) == len(self.cases):
+            return outcome
+        if self.uneven:
+            calls[len(self.cases)]()
             if fault := self.uneven.fault(self.job.backend.download(self.outputs[0])):
                 return Outcome("wrong", message=f"on uneven data, {fault}")
+        for case, error_of in zip(self.other_sizes, calls[len(self.inputs) :], strict=False):
+            if (sized := self.job.judge(error_of())).status != "ok":
+                return replace(sized, message=f"at {case}, {sized.message}")
         return outcome
 
     def _error(self, index: int, case: Case, call: Callable[[], Any]) -> float:
@@ -163,7 +176,7 @@ def fixture(job: Job) -> Fixture:
 def prepare(job: Job) -> None:
     """Compute the reference and touch the outputs' pages now, so that no candidate is charged."""
     tests = fixture(job)
-    _ = tests.uneven
+    _ = tests.uneven, tests.other_sizes
     for out in tests.outputs:
         job.backend.fill(out, 0)
 

@@ -6,11 +6,12 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
+from tunecli.core.sizes import Symbol
 from tunecli.core.tensors import Tensor, is_integer, numpy_dtype
 from tunecli.ops.formula import Formula
 
@@ -81,6 +82,15 @@ class Op(BaseModel):
     def flops(self) -> int:
         """Arithmetic of the plain algorithm, with a multiply-add as two."""
         return sum(tensor.size for tensor in self.outputs())
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The freed axes, if it has the key `variable`."""
+        return ()
+
+    def freed(self) -> Self:
+        """The same with symbolic sizes along those axes: for its shapes, and for templates."""
+        return self
 
     def formulas(self) -> list[Formula]:
         """Those that it computes, such as its epilogue."""

@@ -11,6 +11,7 @@ from tunecli.core.tensors import Signature
 from tunecli.runtime.arrays import Slot, address, assign, claim, dense_and_apart, is_torch, overlap
 from tunecli.runtime.memory import allocate
 from tunecli.runtime.threads import run
+from tunecli.runtime.variable import AnySize
 
 _BRIEF_BYTES = 64 << 10  # a kernel whose tensors are smaller takes only microseconds
 
@@ -26,21 +27,33 @@ class Kernel:
         self._managed = signature.managed
         self._brief = sum(t.nbytes for t in signature.inputs + signature.outputs) < _BRIEF_BYTES
 
-    def bind(self, **tensors: Any) -> "BoundKernel":
+    def bind(self, **tensors: Any) -> Any:
         """Give the constants, which are copied. Any other input given here is read at each call."""
-        return BoundKernel(self, tensors)
+        if not self.signature.freed:
+            return BoundKernel(self, tensors)
+        _check_names(tensors, [t.name for t in self.signature.inputs], (), "bind()")
+        held = {t.name: tensors.pop(t.name) for t in self.signature.variables if t.name in tensors}
+        packed = BoundKernel(self, tensors).packed
+
+        def sized(sizes: dict[str, int]) -> BoundKernel:
+            kernel = Kernel(self.module, self.signature.at(sizes), self.threads)
+            return BoundKernel(kernel, held, packed)
+
+        return AnySize(self.signature, held, sized)
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         """For a kernel without constants."""
         return self._unbound(*args, **named)
 
     @cached_property
-    def _unbound(self) -> "BoundKernel":
+    def _unbound(self) -> Any:
         return self.bind()
 
     def __repr__(self) -> str:
         inputs = ", ".join(f"{t.name}: {t.dtype}{list(t.shape)}" for t in self.signature.inputs)
-        return f"<tunecli kernel ({inputs})>"
+        symbols = self.signature.freed.symbols if self.signature.freed else ()
+        variable = f", variable {', '.join(map(str, symbols))}" if symbols else ""
+        return f"<tunecli kernel ({inputs}){variable}>"
 
     def allocate(self, size: int) -> Any:
         return allocate(size)
@@ -54,17 +67,19 @@ class Kernel:
 class BoundKernel:
     """Takes the remaining inputs in order or by name, and `out` to write into."""
 
-    def __init__(self, kernel: Kernel, tensors: dict[str, Any]) -> None:
+    def __init__(self, kernel: Kernel, tensors: dict[str, Any], packed: Any = None) -> None:
+        """With `packed`, which another size of this kernel has filled, it needs no constants."""
         signature = kernel.signature
+        unpacked = signature.constants if packed is None else ()
         slots = {tensor.name: kernel.slot(tensor) for tensor in signature.inputs}
-        _check_names(tensors, slots, [tensor.name for tensor in signature.constants], "bind()")
+        _check_names(tensors, slots, [tensor.name for tensor in unpacked], "bind()")
         for name, value in tensors.items():
             slots[name].check(value)
         constants = {
             t.name: slots[t.name].argument(
                 slots[t.name].dense(tensors[t.name], not signature.managed)
             )
-            for t in signature.constants
+            for t in unpacked
         }
         self.kernel, self._main = kernel, kernel.module["main"]
         self._variables = {tensor.name: slots[tensor.name] for tensor in signature.variables}
@@ -73,7 +88,7 @@ class BoundKernel:
         # The constants' arguments, by their places among all the arguments.
         self._fixed = [(list(slots).index(name), value) for name, value in constants.items()]
         if signature.managed:
-            self.packed = kernel.allocate(signature.packed_bytes)
+            self.packed = kernel.allocate(signature.packed_bytes) if packed is None else packed
             self._fixed = [(len(self._variables), self.packed)]
             if constants:
                 kernel.launch(kernel.module["pack"], [*constants.values(), self.packed])

@@ -20,7 +20,7 @@ from tunecli.core.errors import InputError
 from tunecli.core.outputs import MANIFEST, write_whole
 from tunecli.core.tensors import ITEM_BYTES, Signature
 
-EXPORT_VERSION = 1
+EXPORT_VERSION = 2  # adds variable kernels; a folder without any stays at version 1
 MOST_THREADS = 1024
 MODEL = "model"  # the `op` of a whole model
 
@@ -181,8 +181,10 @@ def _unsealed_signature(folder: Path, name: str, entry: Entry) -> Signature:
     """
     try:
         signature = Signature.from_json(entry["signature"])
-    except TypeError as error:
+    except (TypeError, KeyError) as error:
         raise damaged(folder, name, f"signature: {error}") from None
+    if signature.freed:
+        raise damaged(folder, name, f"its signature is not that of {entry['file']}")
     if not entry["file"].startswith(f"{entry['key']}-"):
         raise damaged(folder, name, f"its key is not that of {entry['file']}")
     if entry["machine"]["target"] != "x86" or not signature.managed:
@@ -218,7 +220,7 @@ def add_to_manifest(folder: Path, entries: dict[str, Entry]) -> None:
         models = {name: entry for name, entry in after.items() if is_model(entry)}
         kernels = {name: entry for name, entry in after.items() if name not in models}
         # Models stand apart, so that release 0.1 still opens the kernels beside them.
-        whole = {"version": EXPORT_VERSION, "kernels": kernels} | (
+        whole = {"version": _version_for(kernels), "kernels": kernels} | (
             {"models": models} if models else {}
         )
         manifest = json.dumps(whole, indent=1, ensure_ascii=False)
@@ -230,6 +232,11 @@ def add_to_manifest(folder: Path, entries: dict[str, Entry]) -> None:
 
 def files_of(entry: Entry) -> list[str]:
     return [entry["file"], *(entry["files"] if is_model(entry) else ())]
+
+
+def _version_for(entries: dict[str, Entry]) -> int:
+    sound = (entry for entry in entries.values() if not _fault_of(entry))
+    return EXPORT_VERSION if any(entry["signature"].get("freed") for entry in sound) else 1
 
 
 def _keep_renamed(entries: dict[str, Entry], name: str, old: Entry) -> None:

@@ -67,6 +67,8 @@ def mistake(section: Section, key: str, remedy: str) -> InputError:
 def unknown_key(section: Section, key: str, known: Collection[str], owner: str) -> InputError:
     meant = [ours for ours, theirs in _SYNONYMS.items() if key.lower() in theirs and ours in known]
     remedy = f"did you mean {meant[0]!r}?" if meant else suggest(key, known)
+    if key == "variable":
+        remedy = "its sizes are fixed, so tune each size as a workload of its own"
     if ":" in key or "=" in key:
         remedy = "write key: value, with a space after the colon"
     return mistake(section, key, f"unknown key for {owner}; {remedy}")

@@ -42,6 +42,7 @@ class Template(ABC):
     effective: ClassVar[bool] = False  # may do less arithmetic than `Op.flops`
     in_place: ClassVar[bool] = False  # the output may be the memory of an input of its shape
     least_tolerance: ClassVar[float] = 0.0  # it rounds too much for a workload that asks for less
+    variable: ClassVar[bool] = False  # builds from `op.freed()`, so its kernels take any size
 
     def __init_subclass__(cls) -> None:
         if "name" in cls.__dict__:
@@ -52,6 +53,11 @@ class Template(ABC):
     def declines(self, op: Op, target: Any) -> str | None:
         """Why this template does not apply, or None if it does."""
         return None if isinstance(op, self.computes) else "it computes other operators"
+
+    def refuses(self, op: Op, target: Any) -> str | None:
+        """As `declines`, and for `variable` too. A GPU's kernels are compiled for each size."""
+        fixed = op.symbols and not self.variable and target.kind == "x86"
+        return self.declines(op, target) or ("it is built for fixed sizes" if fixed else None)
 
     @abstractmethod
     def space(self, op: Any, target: Any, tolerance: float) -> Space:

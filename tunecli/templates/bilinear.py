@@ -26,6 +26,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
+from tunecli.core.sizes import larger, maybe, smaller
 from tunecli.ops.conv.layer import Window
 
 MAX_POINTS = 12  # of one Toom-Cook algorithm; beyond it float32 rounds too badly even in 1-D
@@ -113,9 +114,8 @@ class Axis:
         steps = grid.tile, grid.residue, grid.phase, grid.piece, grid.fan
         counts = self.tiles_per_residue, self.residues, self.phases, self.pieces, self.fans
         reach = [step * (count - 1) for step, count in zip(steps, counts, strict=True)]
-        return grid.first + sum(min(r, 0) for r in reach), grid.first + sum(
-            max(r, 0) for r in reach
-        )
+        lowest = grid.first + sum(smaller(r, 0) for r in reach)
+        return lowest, grid.first + sum(larger(r, 0) for r in reach)
 
     @cached_property
     def _repeats(self) -> tuple[int, int]:
@@ -157,6 +157,11 @@ def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def _residues(spread: int, window: Window) -> int:
+    """A short axis has outputs in only some of them."""
+    return spread if maybe(window.out >= spread) else window.out
+
+
 def supports(window: Window) -> bool:
     return not window.transposed or 1 in (window.stride, window.dilation)
 
@@ -189,7 +194,7 @@ def plan_axis(window: Window, tile: int, piece: int) -> Axis:
     return Axis(
         *matrices,
         _ceil(_ceil(window.out, spread), tile),
-        min(spread, window.out),
+        _residues(spread, window),
         phases,
         pieces,
         1,
@@ -212,7 +217,7 @@ def nested_axes(window: Window, tile: int, block: int) -> tuple[Axis, Axis]:
         Grid(0, block),
         Grid(0, step, tile * step, 1),
     )
-    tiles, residues = _ceil(_ceil(window.out, d), tile * block), min(d, window.out)
+    tiles, residues = _ceil(_ceil(window.out, d), tile * block), _residues(d, window)
     outer = Axis(*toom_cook(tile, _ceil(window.kernel, block)), tiles, residues, 1, 1, 1, *grids)
     return outer, Axis(*toom_cook(block, block), 1, 1, 1, 1, 1, Grid(0, d), Grid(0, 1), Grid(0, d))
 

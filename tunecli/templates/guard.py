@@ -17,13 +17,15 @@ loops.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from itertools import count, takewhile
 from typing import NamedTuple
 
 import numpy as np
 
 from tunecli.core.records import HEADROOM, WINDOW_FACTOR
+from tunecli.core.sizes import Symbolic, at_step
 from tunecli.ops.conv.layer import Window
 from tunecli.templates.bilinear import Axis
 from tunecli.templates.tir import Emitter, Expr
@@ -88,6 +90,10 @@ def reach(window: Window, *axes: Axis) -> Reach:
 
 
 def _fewest_taps(w: Window) -> int:
+    if isinstance(w.size, Symbolic):  # beyond a window and a stride, the sizes repeat
+        sized = (replace(w, size=at_step(w.size, n), out=at_step(w.out, n)) for n in count())
+        short = list(takewhile(lambda each: each.size <= 2 * (w.reach + w.stride), sized))
+        return min(map(_fewest_taps, {*short, w.tuned}))
     counts = np.zeros(w.out, int)
     for shift in range(-w.before, w.reach - w.before, w.dilation):
         fine = np.arange(w.size if w.transposed else w.out) * w.stride + shift

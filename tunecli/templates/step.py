@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from tunecli.core.sizes import Extent, ample, symbols_in, usual
 from tunecli.core.tensors import ITEM_BYTES, Tensor
 from tunecli.templates.tir import round_up
 
@@ -73,6 +74,24 @@ class Regions:
         """Let the steps reserve, then give each region the lowest place that is free for it."""
         for self._step, step in enumerate(steps):
             step.reserve(self)
+        exact = {name: region.nbytes for name, region in self.regions.items()}
+        for region in self.regions.values():
+            region.nbytes = usual(region.nbytes)
+        self._place()
+        if symbols_in(exact.values()):
+            self._stretch(exact)
+
+    def _stretch(self, nbytes: dict[str, Extent]) -> None:
+        """Regions that live together keep, at every size, the order that they have when tuned."""
+        below: list[Region] = []
+        for name, region in sorted(self.regions.items(), key=lambda item: item[1].start):
+            region.nbytes = nbytes[name]
+            region.start = ample(r.start + r.nbytes for r in below if region.lives_with(r))
+            below.append(region)
+        for area in self.used:
+            self.used[area] = ample(r.start + r.nbytes for r in below if r.area == area)
+
+    def _place(self) -> None:
         lasting = [r for r in self.regions.values() if r.last_step > r.first_step]
         brief = [r for r in self.regions.values() if r.last_step == r.first_step]
         placed: list[Region] = []

@@ -7,9 +7,11 @@ import contextlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, ClassVar
 
+from tunecli.core import sizes
+from tunecli.core.sizes import Symbol, Symbolic, is_extent
 from tunecli.core.tensors import ITEM_BYTES
 
 Expr = Any  # a TVM expression, or a Python number where one is known while emitting
@@ -36,6 +38,24 @@ def scalar_type(value: Expr) -> str:
 
 def lane_count(value: Expr) -> int:
     return value.ty.dtype.lanes
+
+
+@cache
+def _size_variable(symbol: Symbol) -> Expr:
+    """A kernel's arguments give it its value, by their shapes."""
+    from tvm import tirx
+
+    return tirx.Var(symbol.name, "int64")
+
+
+@lru_cache(4096)
+def _lowered(size: Symbolic) -> Expr:
+    from tvm import tirx
+
+    return size.compute(_size_variable, tirx.truncdiv, tirx.max)
+
+
+Symbolic.lowered = _lowered
 
 
 @dataclass(frozen=True)
@@ -82,6 +102,8 @@ class Emitter:
     # Values
 
     def index(self, value: Expr) -> Expr:
+        if isinstance(value, Symbolic):
+            return _lowered(value)
         return self.const(value, self.index_dtype) if isinstance(value, int) else value
 
     def expr(self, value: Expr) -> Expr:
@@ -118,7 +140,7 @@ class Emitter:
 
         A `Bind` would send it through TVM's analyser, which is slow and fails on vector masks.
         """
-        return value if isinstance(value, int) else self.variable(value, name).value
+        return value if is_extent(value) else self.variable(value, name).value
 
     def variable(self, initial: Expr, name: str = "sum") -> Variable:
         initial = self.expr(initial)
@@ -128,16 +150,16 @@ class Emitter:
 
     def div(self, a: Expr, b: Expr) -> Expr:
         """Of numbers that are not negative, for which it is cheaper than `//`."""
-        return a // b if isinstance(a, int) and isinstance(b, int) else self.tirx.truncdiv(a, b)
+        return a // b if is_extent(a) and isinstance(b, int) else self.tirx.truncdiv(a, b)
 
     def mod(self, a: Expr, b: Expr) -> Expr:
-        return a % b if isinstance(a, int) and isinstance(b, int) else self.tirx.truncmod(a, b)
+        return a % b if is_extent(a) and isinstance(b, int) else self.tirx.truncmod(a, b)
 
     def min(self, a: Expr, b: Expr) -> Expr:
-        return min(a, b) if isinstance(a, int) and isinstance(b, int) else self.tirx.min(a, b)
+        return sizes.smaller(a, b) if is_extent(a) and is_extent(b) else self.tirx.min(a, b)
 
     def max(self, a: Expr, b: Expr) -> Expr:
-        return max(a, b) if isinstance(a, int) and isinstance(b, int) else self.tirx.max(a, b)
+        return sizes.larger(a, b) if is_extent(a) and is_extent(b) else self.tirx.max(a, b)
 
     def larger(self, a: Expr, b: Expr) -> Expr:
         """Of floats: `b` if either is NaN. That is one instruction on x86."""
@@ -160,10 +182,10 @@ class Emitter:
 
     def within(self, at: Expr, extent: int) -> Expr:
         """0 ≤ at < extent, as one comparison."""
-        if isinstance(at, int):
-            return 0 <= at < extent
+        if is_extent(at):
+            return self.all(at >= 0, at < extent)
         unsigned = f"u{self.index_dtype}"
-        return at.astype(unsigned) < self.const(extent, unsigned)
+        return at.astype(unsigned) < self.index(extent).astype(unsigned)
 
     def all(self, *conditions: Expr) -> Expr:
         if any(condition is False for condition in conditions):
@@ -184,9 +206,15 @@ class Emitter:
         )  # TVM defers ==
 
     def unravel(self, flat: Expr, shape: Sequence[int]) -> list[Expr]:
-        index = []
+        index: list[Expr] = []
+        if not all(isinstance(extent, int) for extent in shape[1:]):  # these divisions are slow
+            for extent in reversed(shape[1:]):
+                rest = self.let(self.div(flat, extent))
+                index.insert(0, 0 if extent == 1 else self.let(flat - rest * extent, "i"))
+                flat = rest
+            return [0 if shape[0] == 1 else flat, *index]
         for d, extent in enumerate(shape):
-            quotient = self.div(flat, math.prod(shape[d + 1 :])) if extent > 1 else 0
+            quotient = self.div(flat, math.prod(shape[d + 1 :])) if extent != 1 else 0
             index.append(self.let(self.mod(quotient, extent) if d else quotient, "i"))
         return index
 

@@ -52,7 +52,7 @@ class Plan:
         for name, template in available.items():
             if not matches(name, workload.templates) or not matches(name, settings.templates):
                 self.declined[name] = "not among the templates asked for"
-            elif reason := template.declines(workload.op, target):
+            elif reason := template.refuses(workload.op, target):
                 self.declined[name] = reason
             elif workload.tolerance < template.least_tolerance:
                 self.declined[name] = f"it needs a tolerance of {template.least_tolerance:g}"

@@ -17,9 +17,11 @@ from tunecli.ops.conv.layer import Layer, View
 from tunecli.ops.conv.weighted import Weighted
 from tunecli.ops.fields import Layout, Sizes
 from tunecli.ops.formula import Formula
+from tunecli.ops.variable import FreeInput
 
 MAX_LAYERS = 16
 _OF_THE_CHAIN = {"layout", "input", "dtype", "weight_dtype", "out_dtype", "constant_weights"}
+_OF_THE_CHAIN |= {"variable"}
 
 
 class LayerProblem(KeyProblem):
@@ -30,7 +32,7 @@ class LayerProblem(KeyProblem):
         self.index, self.cause = index, cause
 
 
-class Chain(Weighted):
+class Chain(FreeInput, Weighted):
     """Convolutions in a row. Layer i has the tensors weight<i> and bias<i>."""
 
     names = ("conv_chain",)
@@ -56,6 +58,7 @@ class Chain(Weighted):
                 "dtype": self.dtype,
                 "out_dtype": self.out_dtype if last else self.dtype,
                 "constant_weights": self.constant_weights,
+                "variable": self.variable,
             }
             try:
                 convs.append(_layer(keys, inherited, last and self.residual))
@@ -67,6 +70,7 @@ class Chain(Weighted):
     def _settle_layers(self) -> Self:
         if is_integer(self.dtype):
             raise KeyProblem("dtype", "a chain does not requantise; tune integer layers apart")
+        self._settle_letters(self.layout)
         last = self.convs[-1]
         for index, conv in enumerate(self.convs[:-1]):
             if conv.takes_residual:
@@ -83,7 +87,21 @@ class Chain(Weighted):
             c.model_dump(mode="json", exclude=hidden, exclude_defaults=True) for c in self.convs
         )
         self._settle(layers=tuple(dumps), residual=last.residual)
+        if self.variable and last.takes_residual:
+            freed = self.freed()
+            if (shape := freed.convs[-1].out_shape) != freed.input:
+                raise KeyProblem("variable", f"the output {list(shape)} must fit the residual")
         return self
+
+    def freed(self) -> Self:
+        if (freed := super().freed()) is not self:
+            convs: list[AnyConv] = []
+            for conv in self.convs:
+                convs.append(
+                    conv.unchecked({"input": convs[-1].out_shape if convs else freed.input})
+                )
+            freed._settle(convs=tuple(convs))
+        return freed
 
     @property
     def tail(self) -> Formula:

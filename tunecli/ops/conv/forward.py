@@ -19,9 +19,24 @@ from tunecli.ops.conv.reference import (
 from tunecli.ops.conv.shape import ConvShape, Grouped
 from tunecli.ops.conv.weighted import Finished
 from tunecli.ops.fields import Naturals, Size, per_axis
+from tunecli.ops.variable import FreeInput
 
 
-class AnyConv(Finished, ConvShape):
+class AnyConv(FreeInput, Finished, ConvShape):
+    def check_padding_mode(self) -> None:
+        for letter, stride in zip(self.letters, self.stride, strict=True):
+            if stride > 1 and not self.transposed and letter in (self.variable or ()):
+                raise KeyProblem(
+                    "padding",
+                    f"with a stride, {self.padding} pads each size of the variable axis {letter} "
+                    "differently; give numbers",
+                )
+
+    @model_validator(mode="after")
+    def _settle_variable(self) -> Self:
+        self._settle_letters(self.layout)
+        return self
+
     def inputs(self) -> Sequence[Tensor]:
         return self._tensors(self.input, self.weight_shape, self.grouping()[1])
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tunecli.core.sizes import usual
 from tunecli.core.tensors import Tensor, is_integer
 from tunecli.ops.base import Op
 from tunecli.ops.formula import Formula, X
@@ -37,6 +38,11 @@ class Window:
         """The padding at the far end; negative where the last elements go unused."""
         coarse, fine = (self.size, self.out) if self.transposed else (self.out, self.size)
         return (coarse - 1) * self.stride + self.reach - self.before - fine
+
+    @property
+    def tuned(self) -> "Window":
+        """At the size that a variable kernel is tuned for."""
+        return replace(self, size=usual(self.size), out=usual(self.out))
 
     @property
     def pointwise(self) -> bool:

@@ -1,18 +1,21 @@
 """The matrix product, which templates see as a pointwise convolution."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
 
 import numpy as np
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from tunecli.core.sizes import Extent
 from tunecli.core.tensors import Tensor
 from tunecli.ops.base import Arrays
 from tunecli.ops.conv.layer import Layer, View, Window
 from tunecli.ops.conv.weighted import Finished
 from tunecli.ops.fields import Size
+from tunecli.ops.variable import Axes, Freeable
 
 
-class Matmul(Finished):
+class Matmul(Freeable, Finished):
     """input [m, k] times weight [k, n]. With constant weights it is a dense layer."""
 
     names = ("matmul",)
@@ -23,6 +26,18 @@ class Matmul(Finished):
     batch: Size | None = Field(None, description="a leading axis of input, weight and output")
     transpose_a: bool = Field(False, description="the input is [k, m]")
     transpose_b: bool = Field(False, description="the weight is [n, k]")
+    variable: Axes | None = Field(None, description="[M] lets the rows differ from call to call")
+
+    @model_validator(mode="after")
+    def _settle_variable(self) -> Self:
+        self._settle_letters("M")
+        return self
+
+    def tuned_sizes(self) -> dict[str, int]:
+        return {"M": self.m} if self.variable else {}
+
+    def keys_at(self, sizes: Mapping[str, Extent]) -> dict[str, Any]:
+        return {"m": sizes.get("M", self.m)}
 
     def _shape(self, rows: int, columns: int, transposed: bool = False) -> tuple[int, ...]:
         matrix = (columns, rows) if transposed else (rows, columns)

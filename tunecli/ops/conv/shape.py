@@ -112,6 +112,9 @@ class ConvShape(Typed):
         """Per axis, a transposed convolution's `output_padding`."""
         return (0,) * self.rank
 
+    def check_padding_mode(self) -> None:
+        """Before `same` is turned into numbers, which may hold for this input's size alone."""
+
     def default_weight_layout(self) -> str:
         first, last = ("IO", "OI") if self.transposed else ("OI", "IO")
         return self.letters + last if self.layout.endswith("C") else first + self.letters
@@ -163,6 +166,7 @@ class ConvShape(Typed):
             return ((0, 0),) * rank
         if not isinstance(padding, str):
             return sides(padding, rank)
+        self.check_padding_mode()
         pairs, extras = [], []
         for n, k, s, d in zip(self._sizes(), self.kernel, self.stride, self.dilation, strict=True):
             total = (k - 1) * d + 1 - (s if self.transposed else (n - 1) % s + 1)

@@ -208,16 +208,16 @@ class LayerTemplate(Template):
         return self.build_pitched(op, target, config, {})
 
     def pitched(self, op: LayeredOp) -> tuple[str, ...]:
-        (layer,) = op.lowered()
-        last = getattr(op, "layout", "").endswith("C") and math.prod(layer.out_size) > 1
-        if not (self.algorithm.takes_pitches and last and math.prod(layer.in_size) > 1):
+        (layer,) = op.freed().lowered()
+        last = getattr(op, "layout", "").endswith("C") and math.prod(layer.out_size) != 1
+        if not (self.algorithm.takes_pitches and last and math.prod(layer.in_size) != 1):
             return ()
         return ("input",) if layer.residual else ("input", "output")  # it lies as the output does
 
     def build_pitched(
         self, op: LayeredOp, target: Cpu, config: Config, pitches: Mapping[str, int]
     ) -> Program:
-        arranged = Arranged(op, self.algorithm.channels_last)
+        arranged = Arranged(op.freed(), self.algorithm.channels_last)
         (layer,) = arranged.layers
         x, y = (view.pitched(pitches.get(view.name)) for view in (layer.x, layer.y))
         layer = self.algorithm.prepared(replace(layer, x=x, y=y))

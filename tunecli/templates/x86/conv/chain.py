@@ -41,6 +41,7 @@ _ALGORITHMS: dict[str, type[Algorithm]] = {
 
 class Sequential(LayerByLayer):
     name = "x86.chain"
+    variable = True
 
     def layer_spaces(self, op: LayeredOp, target: Cpu, tolerance: float) -> list[dict[str, Space]]:
         return [
@@ -59,7 +60,7 @@ class Sequential(LayerByLayer):
         return space
 
     def build_layers(self, op: LayeredOp, target: Cpu, configs: Sequence[Config]) -> Program:
-        arranged, steps = Arranged(op), []
+        arranged, steps = Arranged(op.freed()), []
         for layer, config in zip(arranged.layers, configs, strict=True):
             algorithm = _ALGORITHMS[config["algorithm"]]
             steps.append(algorithm(algorithm.prepared(layer), target, config))

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 from functools import cache
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import usual
 from tunecli.core.space import Config, Space
 from tunecli.ops.conv.layer import Layer, Window
 from tunecli.templates.tir import Expr, ceil_div, ravel
@@ -141,17 +142,42 @@ class Depthwise(Algorithm):
         return Lanes(self.lanes, f.select(inside, count, 0))
 
     def _tile(self, f: Function, n: Expr, line: Sequence[Expr], tile: Expr, vector: Expr) -> None:
-        layer, w, cin, cout = (
-            self.layer,
-            self.width,
-            self.layer.in_channels,
-            self.layer.out_channels,
+        """Only what some tile finds outside the image is masked.
+
+        On a variable width that is everything, so a tile with as much room as the tuned width's
+        last one has code of its own.
+        """
+        w, before_last = self.width, ceil_div(usual(self.width.out), self.rows) - 1
+        room = usual(w.size) - before_last * self._advance, usual(w.out) - before_last * self.rows
+        roomy = isinstance(w.size, int) or f.all(
+            w.size - tile * self._advance >= room[0], w.out - tile * self.rows >= room[1]
         )
+        for known in f.branches(roomy):
+            self._masked_tile(f, n, line, tile, vector, *(room if known else (-math.inf, 1)))
+
+    @property
+    def _advance(self) -> int:
+        """From one tile's inputs to the next's."""
+        w = self.width
+        return self.rows // w.stride if w.transposed else self.rows * w.stride
+
+    def _masked_tile(
+        self,
+        f: Function,
+        n: Expr,
+        line: Sequence[Expr],
+        tile: Expr,
+        vector: Expr,
+        inputs_left: float,
+        outputs_left: float,
+    ) -> None:
+        """The line has at least so many inputs and outputs from the tile's start on."""
+        layer, w = self.layer, self.width
+        cin, cout = layer.in_channels, layer.out_channels
         epilogue, x = Epilogue(f, layer), f.memory(layer.x.name)
         group = f.let(vector * self.together)
         packed = f.memory(self.region("lanes")) + vector * layer.taps * cin * self.lanes
-        advance = self.rows // w.stride if w.transposed else self.rows * w.stride
-        start, final_start = f.let(tile * advance), (self.tiles_per_line - 1) * advance
+        start = f.let(tile * self._advance)
         sums = [f.variable(epilogue.bias(group, 0, self.lanes)) for _ in range(self.rows)]
         kernel, pixel = [window.kernel for window in layer.windows], layer.x.spatial[-1]
         spreads = [
@@ -165,9 +191,8 @@ class Depthwise(Algorithm):
                 f.let(f.load(own, i * self.lanes, self.lanes)) for i in range(w.kernel * cin)
             ]
             for column, meetings in _columns(w, self.rows).items():
-                # Only the columns that some tile finds outside the image are masked.
                 inside = [start + column >= 0] * (column < 0)
-                inside += [start + column < w.size] * (final_start + column >= w.size)
+                inside += [start + column < w.size] * (column >= inputs_left)
                 value = f.let(
                     f.load(source, column * pixel, self._lanes(f, group, cin, f.all(*inside)))
                 )
@@ -178,8 +203,7 @@ class Depthwise(Algorithm):
         out = f.let(tile * self.rows)
         target, pitch = f.let(epilogue.offset(n, group, 0, [*line, out])), layer.y.spatial[-1]
         for row, total in enumerate(sums):
-            ragged = (self.tiles_per_line - 1) * self.rows + row >= w.out
-            with f.when(out + row < w.out if ragged else True):
+            with f.when(out + row < w.out if row >= outputs_left else True):
                 epilogue.store(total.value, target + row * pitch, self._lanes(f, group, cout))
             if self.config["prefetch"]:
                 f.prefetch(epilogue.y, target + (row + self.rows) * pitch, write=True)
@@ -187,4 +211,5 @@ class Depthwise(Algorithm):
 
 class DepthwiseTemplate(LayerTemplate):
     name = "x86.depthwise"
+    variable = True
     algorithm = Depthwise

@@ -17,6 +17,7 @@ conversion of the input's type, is done by a copy beforehand.
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from tunecli.core.sizes import larger, maybe
 from tunecli.ops.conv.layer import View
 from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.conv.algorithm import LayerTemplate, input_image
@@ -84,7 +85,9 @@ class Direct(DirectPlan):
         layer = self.layer
         if self.staged:
             images = input_image(layer), self._source(), self._padded()
-            staging.pad(f, layer.x, *images, self.before, self.unread)
+            stop = larger(self.unread.start, self.before + self.width.size - self.extent)
+            unread = (self.unread.start, stop) if self.unread else None
+            staging.pad(f, layer.x, *images, self.before, unread)
         with f.parallel_grid(self.grid) as (tiles, panels):
             self.run_tiles(f, *tiles, panels)
 
@@ -120,7 +123,9 @@ class Direct(DirectPlan):
         grid = [layer.batch, *layer.out_size[:-1], self.tiles_per_line // self.phases, self.phases]
         n, *line, across, phase = f.unravel(number, grid)
         # The last tile of a line overlaps the one before it, so that all are whole.
-        out = f.let(f.min(across * self.rows, self.length - self.rows) * self.phases + phase)
+        out = f.let(
+            f.min(across * self.rows, larger(self.length - self.rows, 0)) * self.phases + phase
+        )
         tile = RegisterTile(
             f, self.rows, vectors, f.splat(0, self.lanes, layer.sum_dtype), self.dot
         )
@@ -142,18 +147,24 @@ class Direct(DirectPlan):
 
         left = out * width.stride - width.before
         inside = f.all(left >= 0, left + self.extent <= width.size) if self.unread else False
-        for unpadded in f.branches(inside if self.staged else True):
-            source, shift = (layer.x, 0) if unpadded else (self._source(), self.before)
+        for usual_way in f.branches(inside if self.staged else self.length >= self.rows):
+            padded = self.staged and not usual_way
+            source, shift = (self._source(), self.before) if padded else (layer.x, 0)
+            rows: Sequence[Expr] = range(self.rows)
+            if not usual_way and not padded:  # a variable line that is shorter than a tile
+                rows = [f.let(f.index(f.min(r, self.length - 1))) for r in rows]
             x = f.memory(source.name, self.dot.word)
             for tap, ins in self._taps(f, line, out):
                 pixel = source.at(n, group, 0, [*ins[:-1], ins[-1] + shift])
                 own = weights + f.let(tap * self.steps * vectors * self.lanes)
-                self._sum(f, tile, x + f.let(f.div(pixel, self.dot.width)), source, own, block)
+                first = x + f.let(f.div(pixel, self.dot.width))
+                self._sum(f, tile, first, rows, source, own, block)
 
         for last in self._carry(f, tile, slot, block):
             biases = load_biases()
             for r, v, total in last:
                 ragged = r == self.rows - 1 and width.out % self.phases
+                ragged = ragged or maybe(self.length <= r + (self.phases > 1))
                 with f.when(out + r * self.phases < width.out if ragged else True):
                     k = (column + v) * self.stored
                     lanes = Lanes(self.stored, self.stored)
@@ -176,7 +187,14 @@ class Direct(DirectPlan):
             yield ravel([*taps, tap], [window.kernel for window in windows]), [*ins, at]
 
     def _sum(
-        self, f: Function, tile: RegisterTile, x: Memory, source: View, weights: Memory, block: Expr
+        self,
+        f: Function,
+        tile: RegisterTile,
+        x: Memory,
+        rows: Sequence[Expr],
+        source: View,
+        weights: Memory,
+        block: Expr,
     ) -> None:
         """Add one tap's products over a block of channels."""
         pitch = (
@@ -198,7 +216,7 @@ class Direct(DirectPlan):
                 for line in range(0, pace * unroll, 16) if index % unroll == 0 else ():
                     f.prefetch(x, self.rows * pitch + i * pace + line)
             tile.step(
-                lambda r: self._operand(f, x + r * pitch, i),  # noqa: B023
+                lambda r: self._operand(f, x + rows[r] * pitch, i),  # noqa: B023
                 lambda v: f.load_raw(weights, (i * vectors + v) * self.lanes, self.lanes),  # noqa: B023
             )
 
@@ -231,4 +249,5 @@ class Direct(DirectPlan):
 
 class DirectTemplate(LayerTemplate):
     name = "x86.direct"
+    variable = True
     algorithm = Direct

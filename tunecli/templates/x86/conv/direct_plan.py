@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import larger, maybe, usual
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer, View, Window
@@ -42,13 +43,13 @@ def _is_converted(layer: Layer, dot: Dot) -> bool:
 
 def _is_planar(layer: Layer) -> bool:
     """Whether the input has its channels first. Only a plain matrix product may be given one."""
-    return layer.in_channels > 1 and layer.x.channel > 1
+    return layer.in_channels > 1 and layer.x.channel != 1
 
 
 def needs_staging(layer: Layer, dot: Dot) -> bool:
     """Whether the input must first be padded or converted."""
     first, last = _reads(layer.windows[-1])
-    return _is_converted(layer, dot) or first < 0 or last > layer.in_size[-1]
+    return _is_converted(layer, dot) or first < 0 or maybe(last > layer.in_size[-1])
 
 
 class DirectPlan(Algorithm):
@@ -68,7 +69,7 @@ class DirectPlan(Algorithm):
         self.panels = ceil_div(self.columns, self.vectors)
         self.depth = min(ceil_div(config["depth"], self.fold), self.steps)
         self.blocks = ceil_div(self.steps, self.depth)
-        self.span = min(config["span"], self.tiles)
+        self.span = min(config["span"], usual(self.tiles))
         self.grid = Grid(
             Side(self.tiles, self.span),
             Side(layer.groups * self.panels),
@@ -79,7 +80,9 @@ class DirectPlan(Algorithm):
         self.staged = needs_staging(layer, self.dot)
         # In a long line, only the tiles at its ends read the padded copy.
         self.extent = (self.rows - 1) * self.width.stride + self.width.reach
-        self.unread = range(self.before + self.extent, self.before + self.width.size - self.extent)
+        self.unread = range(
+            self.before + self.extent, self.before + usual(self.width.size) - self.extent
+        )
         if (
             _is_converted(layer, self.dot)
             or self.width.transposed
@@ -173,7 +176,9 @@ class DirectPlan(Algorithm):
         }
 
     def _padded(self) -> staging.Extents:
-        image, width = input_image(self.layer), self.before + max(_reads(self.width)[1], 1)
+        outs = larger(self.width.out, self.rows * self.phases)  # a variable line may be shorter
+        last = _reads(replace(self.width, out=outs))[1]
+        image, width = input_image(self.layer), self.before + larger(last, 1)
         channels = ceil_div(image.channels, self.dot.width) * self.dot.width
         return replace(image, channels=channels, size=(*image.size[:-1], width))
 

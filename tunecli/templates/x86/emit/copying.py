@@ -6,15 +6,19 @@ for each block, which fits the first cache:
 A tile that would run over an edge is moved back to end there, so that no access needs a mask.
 """
 
+import bisect
 import contextlib
 import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import Extent, parted, usual
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.templates.tir import Expr, Memory, ceil_div
 from tunecli.templates.x86.emit.frame import Function
@@ -26,9 +30,17 @@ _WIDEST_SHUFFLE = 16  # lanes; a square of more would not fit the registers
 
 @dataclass(frozen=True)
 class Axis:
-    extent: int
-    source: int  # the stride, in elements
-    target: int
+    extent: Extent
+    source: Extent  # the stride, in elements
+    target: Extent
+
+
+class Move(NamedTuple):
+    """Of one element."""
+
+    source: Memory
+    offset: Extent  # in the source
+    place: Extent  # in the target
 
 
 def power_of_two(most: int) -> int:
@@ -47,42 +59,44 @@ def merged(extents: Sequence[int], strides: Sequence[int]) -> list[Axis]:
     return axes or [Axis(1, 1, 1)]
 
 
-def tiles_from(f: Function, first: Expr, last: Expr, extent: int, tile: int) -> Iterator[Expr]:
-    """Where each of these tiles starts."""
+@contextlib.contextmanager
+def tile_loop(f: Function, first: Expr, last: Expr, extent: Extent, tile: int) -> Iterator[Expr]:
+    """Over a range of an axis's tiles. Gives where each starts."""
     with f.loop(first, last, name="tile") as index:
         yield f.let(index * tile if extent % tile == 0 else f.min(index * tile, extent - tile))
 
 
-def _windows(offsets: np.ndarray, width: int) -> tuple[list[int], int]:
+def _windows(offsets: Sequence[int], width: int) -> tuple[list[int], int]:
     """The starts and the length of vectors that cover the offsets, and go beyond none of them."""
-    low, high = int(offsets.min()), int(offsets.max())
-    length, starts = power_of_two(min(width, high - low + 1)), []
-    for offset in np.unique(offsets).tolist():
-        if not starts or offset >= starts[-1] + length:
+    low, high = min(offsets), max(offsets)
+    length, starts = power_of_two(min(width, high - low + 1)), [low]
+    for offset in sorted(offsets):
+        if offset >= starts[-1] + length:
             starts.append(min(offset, high + 1 - length))
     return starts, length
 
 
-def move_tile(
-    f: Function, target: Memory, parts: Sequence[tuple[Memory, np.ndarray, np.ndarray]], width: int
-) -> None:
-    """Each part is a source, offsets in it, and the offsets in the target to which those go."""
+def move_tile(f: Function, target: Memory, moves: Sequence[Move], width: int) -> None:
+    """Elements share a vector only where the distance between them is fixed."""
+    reads: dict[tuple[int, Extent], list[tuple[int, Move]]] = defaultdict(list)
+    for move in moves:
+        base, offset = parted(move.offset)
+        reads[id(move.source), base].append((offset, move))
     vectors: list[Expr] = []
-    origins: dict[int, tuple[int, int]] = {}  # for each target offset, its vector and lane
-    for source, offsets, places in parts:
-        starts, length = _windows(offsets, width)
-        which = np.searchsorted(starts, offsets, "right") - 1
-        for place, offset, at in zip(
-            places.tolist(), offsets.tolist(), which.tolist(), strict=True
-        ):
-            origins[place] = len(vectors) + at, offset - starts[at]
-        vectors += [f.let(f.load_raw(source, start, length)) for start in starts]
-    ordered = np.array(sorted(origins))
-    for run in np.split(ordered, np.flatnonzero(np.diff(ordered) > 1) + 1):
-        starts, length = _windows(run, width)
-        for start in starts:
-            picks = [origins[start + lane] for lane in range(length)]
-            f.store_raw(target, start, _gathered(f, vectors, picks))
+    origins: dict[Extent, dict[int, tuple[int, int]]] = defaultdict(dict)  # a vector and its lane
+    for (_, base), group in reads.items():
+        starts, length = _windows([offset for offset, _ in group], width)
+        for offset, move in group:
+            at, (target_base, place) = bisect.bisect(starts, offset) - 1, parted(move.place)
+            origins[target_base][place] = len(vectors) + at, offset - starts[at]
+        vectors += [f.let(f.load_raw(move.source, base + start, length)) for start in starts]
+    for base, own in origins.items():
+        places = np.array(sorted(own))
+        for run in np.split(places, np.flatnonzero(np.diff(places) > 1) + 1):
+            starts, length = _windows(run.tolist(), width)
+            for start in starts:
+                picks = [own[start + lane] for lane in range(length)]
+                f.store_raw(target, base + start, _gathered(f, vectors, picks))
 
 
 def _gathered(f: Function, vectors: Sequence[Expr], picks: Sequence[tuple[int, int]]) -> Expr:
@@ -104,83 +118,98 @@ class StridedCopy:
         self,
         cpu: Cpu,
         dtype: str,
-        extents: Sequence[int],
-        strides: Sequence[int],
+        extents: Sequence[Extent],
+        strides: Sequence[Extent],
         block_bytes: int = 8 << 10,
     ) -> None:
         self.bits, self.axes = BITS[ITEM_BYTES[dtype]], merged(extents, strides)
         self.width = cpu.vector_bytes // ITEM_BYTES[dtype]
+        # A variable axis is planned for as a long one.
+        self._extents = [
+            a.extent if isinstance(a.extent, int) else max(usual(a.extent), 4 * self.width)
+            for a in self.axes
+        ]
+        self._steps = [abs(usual(axis.source)) for axis in self.axes]
         # The axes from the innermost outward, as the target lies and as the source does.
         by_target = list(reversed(range(len(self.axes))))
-        by_source = sorted(by_target, key=lambda d: abs(self.axes[d].source))
+        by_source = sorted(by_target, key=self._steps.__getitem__)
         self.tile = [1] * len(self.axes)
-        if by_source[0] == by_target[0] and self.axes[-1].extent >= self.width:
-            self.tile[-1] = power_of_two(min(self.axes[-1].extent, 2 * self.width))
+        if by_source[0] == by_target[0] and self._extents[-1] >= self.width:
+            self.tile[-1] = power_of_two(min(self._extents[-1], 2 * self.width))
         else:
             self.width = min(self.width, _WIDEST_SHUFFLE)
-            self._widen(by_target)
-            self._widen(by_source)
-        self.counts = [ceil_div(a.extent, t) for a, t in zip(self.axes, self.tile, strict=True)]
-        self.block = [1] * len(self.axes)  # in tiles
-        tiles = max(1, block_bytes // (math.prod(self.tile) * ITEM_BYTES[dtype]))
-        for order in itertools.cycle([by_target, by_source]):
-            unfinished = [d for d in order if self.block[d] < self.counts[d]]
-            if not unfinished or math.prod(self.block) >= tiles:
-                break
-            self.block[unfinished[0]] = min(
-                2 * self.block[unfinished[0]], self.counts[unfinished[0]]
-            )
+            self._widen(by_target, gaps_matter=False)
+            self._widen(by_source, gaps_matter=by_source[0] != by_target[0])
+        tiles = block_bytes // (math.prod(self.tile) * ITEM_BYTES[dtype])
+        self.block = self._block([by_target, by_source], tiles)
         # Each thread keeps to one part of the longer side, which is the image: as a layer does.
         self.order, a, b = sorted(by_target), by_source[0], by_target[0]
-        if self.axes[b].extent > self.axes[a].extent:
+        if self._extents[b] > self._extents[a]:
             self.order[a], self.order[b] = b, a
-        self.blocks = [ceil_div(self.counts[d], self.block[d]) for d in self.order]
+        self.blocks = [
+            ceil_div(self.axes[d].extent, self.tile[d] * self.block[d]) for d in self.order
+        ]
 
-    def _widen(self, order: Sequence[int]) -> None:
+    def _widen(self, order: Sequence[int], gaps_matter: bool) -> None:
         """Until the tile spans a vector along these axes: whole vectors, if that takes few."""
         run, reach = 1, 1
         for d in order:
-            axis = self.axes[d]
-            if order[0] != len(self.axes) - 1 and abs(axis.source) > 2 * reach:
+            extent = self._extents[d]
+            if gaps_matter and self._steps[d] > 2 * reach:
                 return  # what lies further on in the source shares no vector with the tile
-            if axis.extent < self.width and run * axis.extent < 2 * self.width:
-                self.tile[d] = axis.extent
+            if extent < self.width and run * extent < 2 * self.width:
+                self.tile[d] = extent
             else:
                 whole = self.width // math.gcd(run, self.width)
                 wanted = whole if run <= 4 else ceil_div(self.width, run)
-                self.tile[d] = max(self.tile[d], power_of_two(min(axis.extent, wanted)))
-            run, reach = run * self.tile[d], abs(axis.source) * self.tile[d]
-            if run >= self.width or self.tile[d] < axis.extent:
+                self.tile[d] = max(self.tile[d], power_of_two(min(extent, wanted)))
+            run, reach = run * self.tile[d], self._steps[d] * self.tile[d]
+            if run >= self.width or self.tile[d] < extent:
                 return
 
-    def emit(self, f: Function, source: str, target: str, offset: Expr = 0) -> None:
-        """This thread's share. `offset` is that of the first element in the source."""
-        a, b = f.memory(source, self.bits) + offset, f.memory(target, self.bits)
-        with f.each(self.blocks) as at, contextlib.ExitStack() as nest:
-            for d, axis in enumerate(self.axes):
-                first = f.let(at[self.order.index(d)] * self.block[d])
-                last = first + self.block[d]
-                if self.counts[d] % self.block[d]:
-                    last = f.min(last, self.counts[d])
-                loop = contextlib.contextmanager(tiles_from)
-                start = nest.enter_context(loop(f, first, last, axis.extent, self.tile[d]))
-                a, b = a + start * axis.source, b + start * axis.target
-            self._move(f, a, b)
+    def _block(self, orders: Sequence[Sequence[int]], tiles: int) -> list[int]:
+        """About so many tiles. It doubles along the innermost axis of each order in turn."""
+        counts, block = list(map(ceil_div, self._extents, self.tile)), [1] * len(self.axes)
+        for order in itertools.cycle(orders):
+            d = next((d for d in order if block[d] < counts[d]), None)
+            if d is None or math.prod(block) >= tiles:
+                break
+            block[d] = min(2 * block[d], counts[d])
+        return block
 
-    def _move(self, f: Function, a: Memory, b: Memory) -> None:
-        a, b = (Memory(m.buffer, m.dtype, f.let(m.offset)) for m in (a, b))
-        spanned = [axis for axis, tile in zip(self.axes, self.tile, strict=True) if tile > 1]
-        n = self.tile[-1]
-        square = len(spanned) == 2 and math.prod(self.tile) == n * n and n == power_of_two(n)
+    def emit(self, f: Function, source: str, target: str, offset: Expr = 0) -> None:
+        """This piece's share. `offset` is that of the first element in the source."""
+        a, b = f.memory(source, self.bits) + offset, f.memory(target, self.bits)
+        roomy = [axis.extent >= tile for axis, tile in zip(self.axes, self.tile, strict=True)]
+        for fits in f.branches(f.all(*roomy)):
+            # Where a variable axis is shorter than a tile, its elements go one by one.
+            tile = [n if fits or ok is True else 1 for n, ok in zip(self.tile, roomy, strict=True)]
+            block = [
+                n * was // now for n, was, now in zip(self.block, self.tile, tile, strict=True)
+            ]
+            with f.each(self.blocks) as at, contextlib.ExitStack() as nest:
+                here, there = a, b
+                for d, axis in enumerate(self.axes):
+                    first, count = (
+                        f.let(at[self.order.index(d)] * block[d]),
+                        ceil_div(axis.extent, tile[d]),
+                    )
+                    last = f.min(first + block[d], count) if count % block[d] else first + block[d]
+                    start = nest.enter_context(tile_loop(f, first, last, axis.extent, tile[d]))
+                    here, there = here + start * axis.source, there + start * axis.target
+                self._move(f, tile, *(replace(m, offset=f.let(m.offset)) for m in (here, there)))
+
+    def _move(self, f: Function, tile: Sequence[int], a: Memory, b: Memory) -> None:
+        spanned, n = [axis for axis, n in zip(self.axes, tile, strict=True) if n > 1], tile[-1]
+        square = len(spanned) == 2 and math.prod(tile) == n * n and n == power_of_two(n)
         if square and spanned[0].source == 1:
             across, down = spanned
             lines = [f.let(f.load_raw(a, i * down.source, n)) for i in range(n)]
             for j, line in enumerate(f.transposed(lines)):
                 f.store_raw(b, j * across.target, line)
             return
-        index = np.indices(self.tile).reshape(len(self.tile), -1).T
-        offsets, places = (
-            index @ [x.source for x in self.axes],
-            index @ [x.target for x in self.axes],
-        )
-        move_tile(f, b, [(a, offsets, places)], self.width)
+        moves = [Move(a, 0, 0)]
+        for axis, count in zip(self.axes, tile, strict=True):
+            steps = [(i * axis.source, i * axis.target) for i in range(count)]
+            moves = [Move(a, m.offset + s, m.place + t) for m in moves for s, t in steps]
+        move_tile(f, b, moves, self.width)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import Extent, symbols_in, usual
 from tunecli.core.tensors import Signature, Tensor
 from tunecli.templates.base import Program
 from tunecli.templates.step import Regions, Step
@@ -42,15 +43,15 @@ class Frame(Regions):
         taking lines from the next core, which can cost half the kernel's speed.
         """
         own = self.used["private"]
-        return own and own + min(2 * own, 2 << 20) + (64 << 10)
+        return own and own + min(2 * usual(own), 2 << 20) + (64 << 10)
 
     def program(self, steps: Sequence[Step]) -> Program:
         import tvm
 
         self.lay_out(steps)
         sizes = self.used["packed"], self.used["shared"], self.thread_bytes
-        signature = Signature(self.inputs, self.outputs, True, *sizes)
-        main = Function(self, signature.variables, self.outputs)
+        signature = Signature.of_extents(self.inputs, self.outputs, *sizes)
+        main = Function(self, [t for t in self.inputs if not t.constant], self.outputs)
         packer = Function(self, signature.constants, ()) if self.binds else main
         for step in steps:
             step.pack(packer)
@@ -78,6 +79,21 @@ class Function(VectorEmitter):
         self.pieces: Expr = None
         self.previous_piece: Expr = None  # this thread's, or -1 during its first
         self._unclaimed = self.array("uint8", _MOST_HOMES * LINE_BYTES, name="unclaimed")
+        self._symbols = symbols_in(extent for tensor in inputs for extent in tensor.shape)
+        for symbol in self._symbols:
+            message = f"the size along {symbol} must be at least {symbol.least}"
+            self.require(self.index(symbol.size) >= symbol.least, message)
+
+    def require(self, condition: Expr, message: str) -> None:
+        """Or else the function returns with a ValueError."""
+        from tvm.ir import StringImm
+
+        # TVM's wrapper names its first two parameters the wrong way round.
+        self.emit(self.tirx.AssertStmt(condition, StringImm("ValueError"), [StringImm(message)]))
+
+    def _known(self, extent: Extent) -> Extent:
+        """`pack` has no freed sizes, and finds its scratch as the tuned size lays it out."""
+        return extent if self._symbols else usual(extent)
 
     def _bytes(self, name: str) -> Any:
         size = self.tirx.Var(f"{name}_bytes", self.index_dtype)
@@ -156,7 +172,7 @@ class Function(VectorEmitter):
             down, across, pixel, channel = self._digits(self.piece, cuts)
             pixels: Range = 0, grid.pixels.items
             channels: Range = 0, grid.channels.items
-            if cut.pixels.items > 1:
+            if cut.pixels.items != 1:
                 pixels = self._part(cut.pixels, down, cuts.pixel_homes, pixel, cuts.pixel_pieces)
             if cut.channels.items > 1:
                 homes, pieces = cuts.channel_homes, cuts.channel_pieces
@@ -196,10 +212,11 @@ class Function(VectorEmitter):
             tensor, buffer = self._tensors[name]
             return self.view(buffer, dtype or tensor.dtype, name=name)
         region = self.frame.regions[name]
-        start: Expr = region.start
+        start = self._known(region.start)
         if region.area == "private":
             thread = self.thread if thread is None else thread
-            start += self.frame.used["shared"] + thread * self.frame.thread_bytes
+            start += self._known(self.frame.used["shared"])
+            start += thread * self._known(self.frame.thread_bytes)
         buffer = self._packed if region.area == "packed" else self._scratch
         return self.view(buffer, dtype or region.dtype, start, name)
 

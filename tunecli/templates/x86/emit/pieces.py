@@ -10,6 +10,7 @@ from functools import lru_cache
 from operator import floordiv
 from typing import NamedTuple
 
+from tunecli.core.sizes import usual
 from tunecli.templates.tir import Expr, ceil_div
 
 Divide = Callable[[Expr, Expr], Expr]  # of numbers, or of a kernel's expressions
@@ -66,7 +67,7 @@ class Grid:
     by_channels: bool = False  # which side the threads would rather share out
 
     def cuts(self, threads: int) -> Cuts:
-        pixels, channels = self.pixels, self.channels
+        pixels, channels = (Side(*map(usual, side)) for side in (self.pixels, self.channels))
         if self.by_channels:
             across, down = _homes(channels.items, pixels.items, threads)
         else:
@@ -91,7 +92,8 @@ class Grid:
     def busiest(self, threads: int) -> tuple[int, int]:
         """The pixels and the channels of the largest home."""
         down, across, *_ = self.cuts(threads)
-        return ceil_div(self.pixels.items, down), ceil_div(self.channels.items, across)
+        pixels, channels = usual(self.pixels.items), usual(self.channels.items)
+        return ceil_div(pixels, down), ceil_div(channels, across)
 
     def waiting(self, threads: int) -> float:
         """A factor on the time. Of many cores some are always slower, and large pieces show it."""

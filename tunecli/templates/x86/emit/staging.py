@@ -3,10 +3,12 @@
 import math
 from dataclasses import dataclass
 
+from tunecli.core.sizes import Extent, larger, smaller
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import View, strides_of
 from tunecli.templates.step import Step
 from tunecli.templates.tir import ceil_div
+from tunecli.templates.x86.emit.copying import StridedCopy
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.vector import Lanes
 
@@ -65,28 +67,11 @@ class ToChannelsFirst(Step):
 
 
 def _transpose(f: Function, source: str, target: str, batch: int, rows: int, columns: int) -> None:
-    """Matrices of rows × columns to their mirror images, in squares that fit the registers."""
+    """Matrices of rows × columns to their mirror images."""
+    strides = rows * columns, 1, columns
     with f.parallel():
-        a, b = f.memory(source), f.memory(target)
-        n = min(16, f.cpu.vector_bytes // max(4, ITEM_BYTES[a.dtype]))
-        # Each thread keeps to one part of the longer side, which is the image: as the layer does.
-        grid = [ceil_div(rows, n), ceil_div(columns, n)]
-        flipped = columns > rows
-        with f.each([batch, *grid[:: -1 if flipped else 1]]) as (matrix, *square):
-            row, column = (f.let(i * n) for i in square[:: -1 if flipped else 1])
-            at = f.let(matrix * rows * columns)
-            start, end = a + f.let(at + row * columns + column), b + f.let(at + column * rows + row)
-            ragged = [row + n <= rows] * bool(rows % n) + [column + n <= columns] * bool(
-                columns % n
-            )
-            for whole in f.branches(f.all(*ragged)):
-                high, wide = (n, n) if whole else (rows - row, columns - column)
-                loads = (Lanes(n, f.select(i < high, wide, 0)) for i in range(n))
-                lines = [
-                    f.let(f.load_raw(start, i * columns, lanes)) for i, lanes in enumerate(loads)
-                ]
-                for j, line in enumerate(f.transposed(lines)):
-                    f.store_raw(end, j * rows, line, Lanes(n, f.select(j < wide, high, 0)))
+        dtype = f.memory(source).dtype
+        StridedCopy(f.cpu, dtype, (batch, columns, rows), strides).emit(f, source, target)
 
 
 def pad(
@@ -96,11 +81,11 @@ def pad(
     target: View,
     padded: Extents,
     before: int,
-    unread: range = range(0),
+    unread: tuple[int, Extent] | None = None,
 ) -> None:
     """Copy to a wider image with more channels or another type, zero wherever nothing lands.
 
-    The `unread` columns of the wider image may be left out.
+    The `unread` range of columns of the wider image may be left out.
     """
     with f.parallel():
         x, out = f.memory(source.name), f.memory(target.name)
@@ -118,13 +103,20 @@ def pad(
             length = padded.size[-1] * pixel if solid else padded.channels
             first, last = 0, image.channels
             if solid:
-                first, last = max(0, before * pixel), min(length, (before + image.size[-1]) * pixel)
+                first, last = (
+                    max(0, before * pixel),
+                    smaller(length, (before + image.size[-1]) * pixel),
+                )
             inside = solid or f.all(column >= before, column < before + image.size[-1])
             copies = [(first, last, True)]
             if solid and unread:
-                copies = [(first, unread.start * pixel, True), (unread.stop * pixel, last, True)]
+                copies = [
+                    (first, smaller(unread[0] * pixel, last), True),
+                    (unread[1] * pixel, last, True),
+                ]
             for low, high, copied in (0, first, False), *copies, (last, length, False):
-                whole, rest = divmod(max(0, min(high, length) - low), width)
+                span = larger(0, smaller(high, length) - low)
+                whole, rest = span // width, span % width
                 for begin, turns, count in (low, whole, width), (low + whole * width, 1, rest):
                     if turns and count:
                         with f.loop(turns) as turn:

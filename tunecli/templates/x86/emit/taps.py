@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from tunecli.core.sizes import maybe
 from tunecli.ops.conv.layer import Window
 from tunecli.templates.tir import Emitter, Expr, ceil_div
 
@@ -12,6 +13,7 @@ from tunecli.templates.tir import Emitter, Expr, ceil_div
 @cache
 def taps_per_output(w: Window) -> float:
     """On average, not counting those that meet padding."""
+    w = w.tuned
     coarse, fine = (w.size, w.out) if w.transposed else (w.out, w.size)
     shifts = (tap * w.dilation - w.before for tap in range(w.kernel))
     ends = ((max(0, -(s // w.stride)), min(coarse, ceil_div(fine - s, w.stride))) for s in shifts)
@@ -27,7 +29,7 @@ def tap_loop(f: Emitter, w: Window, out: Expr, padded: bool = False) -> Iterator
     if not w.transposed:
         with f.loop(w.kernel, name="tap") as tap:
             at = f.let(out * w.stride + tap * w.dilation - w.before)
-            inside = [at >= 0] * (w.before > 0) + [at < w.size] * (w.after > 0)
+            inside = [at >= 0] * (w.before > 0) + [at < w.size] * maybe(w.after > 0)
             with f.when(padded or f.all(*inside)):
                 yield tap, at
         return

@@ -185,7 +185,7 @@ class VectorEmitter(SystemEmitter):
 
     def lanes(self, width: int, start: Expr, total: int, inside: Expr = True) -> Lanes:
         """The lanes from `start`, a multiple of `width`, that lie below `total`, if `inside`."""
-        count = width if total % width == 0 else total if total < width else total - start
+        count = width if total % width == 0 else total if (total < width) is True else total - start
         return Lanes(width, self.select(inside, count, 0))
 
     def mask(self, lanes: Lanes) -> Expr:

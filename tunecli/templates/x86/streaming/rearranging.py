@@ -2,26 +2,29 @@
 
 import itertools
 import math
-
-import numpy as np
+from collections.abc import Sequence
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import Extent, usual
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.tensor.rearranging import Concat, Strided
-from tunecli.templates.tir import ceil_div
+from tunecli.templates.tir import Memory, ceil_div
 from tunecli.templates.x86.emit.copying import (
     BITS,
+    Move,
     StridedCopy,
     move_tile,
     power_of_two,
-    tiles_from,
+    tile_loop,
 )
 from tunecli.templates.x86.emit.frame import Function
 from tunecli.templates.x86.streaming.streams import Stream, Streaming
 
 _PIECE_BYTES = 16 << 10  # of a long row, for one thread at a time
 _NARROW = 16  # elements; a shorter row is shuffled together with its neighbours
+
+_Part = tuple[Memory, Extent, Extent]  # an input, its part of a row, and where that starts
 
 
 class Gather(Stream):
@@ -57,8 +60,12 @@ class Join(Stream):
         *self.starts, self.total = itertools.accumulate(self.lengths, initial=0)
         self.pieces = ceil_div(self.total * ITEM_BYTES[op.dtype], _PIECE_BYTES)
         self.together = 1  # rows
-        if self.total < _NARROW and any(n % self.width for n in self.lengths):
-            self.together = power_of_two(min(op.rows, self.width, _NARROW))
+        if (
+            isinstance(self.total, int)
+            and self.total < _NARROW
+            and any(n % self.width for n in self.lengths)
+        ):
+            self.together = power_of_two(min(usual(op.rows), self.width, _NARROW))
 
     @classmethod
     def add_knobs(cls, space: Space, op: Concat, cpu: Cpu) -> None:
@@ -74,27 +81,34 @@ class Join(Stream):
             [*zip(inputs, self.lengths, self.starts, strict=True)],
             f.memory("output", bits),
         )
-        if self.together > 1:
-            rows = np.arange(self.together)[:, None]
-            for row in tiles_from(f, *f.share(self.items()), self.op.rows, self.together):
-                moves = [
-                    (
-                        x + row * n,
-                        np.arange(rows.size * n),
-                        (rows * self.total + range(n)).ravel() + start,
-                    )
-                    for x, n, start in parts
-                ]
-                move_tile(f, out + row * self.total, moves, min(self.width, _NARROW))
-            return
+        for together in f.branches(self.together > 1 and self.op.rows >= self.together):
+            if together:
+                self._shuffle_rows(f, parts, out)
+            else:
+                self._copy_rows(f, parts, out)
+
+    def _shuffle_rows(self, f: Function, parts: Sequence[_Part], out: Memory) -> None:
+        with tile_loop(f, *f.share(self.items()), self.op.rows, self.together) as row:
+            moves = []
+            for x, length, start in parts:
+                source = x + row * length
+                for r, i in itertools.product(range(self.together), range(length)):
+                    moves.append(Move(source, r * length + i, r * self.total + start + i))
+            move_tile(f, out + row * self.total, moves, min(self.width, _NARROW))
+
+    def _copy_rows(self, f: Function, parts: Sequence[_Part], out: Memory) -> None:
+        most = self.config["vectors"] * self.width
         with f.each([self.op.rows, self.pieces]) as (row, piece):
             for x, length, start in parts:
-                tile = power_of_two(min(length, self.config["vectors"] * self.width))
-                count = ceil_div(length, tile)
-                bounds = (f.div((piece + n) * count, self.pieces) for n in (0, 1))
-                for at in tiles_from(f, *bounds, length, tile):
-                    value = f.load_raw(x, row * length + at, tile)
-                    f.store_raw(out, row * self.total + start + at, value)
+                wide = power_of_two(min(length, most)) if isinstance(length, int) else most
+                for fits in f.branches(length >= wide):
+                    tile = wide if fits else 1
+                    bounds = (
+                        f.div((piece + n) * ceil_div(length, tile), self.pieces) for n in (0, 1)
+                    )
+                    with tile_loop(f, *bounds, length, tile) as at:
+                        value = f.load_raw(x, row * length + at, tile)
+                        f.store_raw(out, row * self.total + start + at, value)
 
 
 class GatherTemplate(Streaming):

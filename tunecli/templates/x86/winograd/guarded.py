@@ -17,6 +17,7 @@ from functools import lru_cache
 import numpy as np
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import larger
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
@@ -101,7 +102,7 @@ class Guard:
         taps = math.prod(map(taps_per_output, self.layer.windows))
         # The plain sum for the trusted outputs may cost less than the fast kernel for all.
         trusted = outputs - empty.value - doubted.value
-        enough = int(outputs * guard.fast_share(self.axes, taps))
+        enough = outputs * round(1024 * guard.fast_share(self.axes, taps)) // 1024
         fast = f.let(f.tirx.Or(trusted > enough, doubted.value < 1))
         with f.when(fast):
             yield
@@ -170,12 +171,13 @@ class Guard:
     def _is_uneven(self, f: Function, lower: Memory, upper: Memory) -> Expr:
         """False if a line's most leak is too little even for its weakest window, as is usual."""
         reach, lanes, size = self.reaches[-1], self.lanes, self.layer.in_size[-1]
-        if size < lanes or not reach.fewest_taps:
+        if (size < lanes) is True or not reach.fewest_taps:
             return True
         # As unsigned integers the energies keep their order, with any NaN on top.
         least, most = (f.variable(f.splat(n, lanes, "uint32")) for n in (0x7F800000, 0))
+        last = larger(size - lanes, 0)  # a shorter line meets the zeros after it, and is uneven
         with f.loop(ceil_div(size, lanes)) as vector:
-            at = f.let(self.survey.margin + f.min(vector * lanes, size - lanes))
+            at = f.let(self.survey.margin + f.min(vector * lanes, last))
             least.value = f.min(least.value, f.bits_as(f.load(lower, at, lanes), "uint32"))
             most.value = f.max(most.value, f.bits_as(f.load(upper, at, lanes), "uint32"))
         own = f.bits_as(f.across(least.value, f.min), "float32")

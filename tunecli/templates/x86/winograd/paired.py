@@ -105,5 +105,6 @@ class Paired(Winograd):
 
 class PairedTemplate(LayerTemplate):
     name = "x86.paired"
+    variable = True
     algorithm = Paired
     effective = True

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from tunecli.core.sizes import maybe
 from tunecli.templates.bilinear import Axis, Grid
 from tunecli.templates.tir import Emitter, Expr
 
@@ -53,7 +54,7 @@ class Placement:
                 at += self._origin[d] + j * pitch
                 lowest += self._bounds[d][0] + min(ends)
                 highest += self._bounds[d][1] + max(ends)
-            tests += [at >= 0] * (lowest < 0) + [at < extent] * (highest >= extent)
+            tests += [at >= 0] * maybe(lowest < 0) + [at < extent] * maybe(highest >= extent)
         return self.f.all(*tests)
 
     def offsets(self, spatial: Sequence[int]) -> Callable[[Index], Expr]:

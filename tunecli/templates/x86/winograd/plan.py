@@ -4,6 +4,7 @@ import math
 from functools import cached_property
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import usual
 from tunecli.core.space import Config
 from tunecli.ops.conv.layer import Layer, Window
 from tunecli.ops.fields import spatial_letters
@@ -64,7 +65,7 @@ class WinogradPlan(Algorithm):
         self.chunks = ceil_div(self.terms * self.in_vectors, self.depth)
         self.unroll = config["unroll"] if layer.in_channels > 4 else 4
         self.row_tiles = ceil_div(self.tiles, self.rows)
-        self.block = min(config["block"], self.row_tiles)  # in row tiles
+        self.block = min(config["block"], usual(self.row_tiles))  # in row tiles
         # With `late`, U holds the last axis's taps as planes, and each serves a span of points.
         self.span, self.planes = axes[-1].g.shape if config["late"] else (1, 1)
         self.outer_points = self.points // self.span
@@ -129,7 +130,7 @@ class WinogradPlan(Algorithm):
     def usual_block(self) -> int:
         """The row tiles in most blocks, once those are evened out."""
         homes = 1 if self.parallel == "stages" else self.grid.cuts(self.cpu.threads).pixel_homes
-        own = self.row_tiles // homes
+        own = usual(self.row_tiles) // homes
         return own // ceil_div(own, self.block)
 
     @property

@@ -13,6 +13,7 @@ import math
 from collections.abc import Iterator, Sequence
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import usual
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
@@ -72,7 +73,7 @@ class Repair:
         layer = self.layer
         stretches = ceil_div(math.prod(self.turns), _STRETCH)
         extents = [layer.groups, stretches, *self.phases]
-        slices = min(self.panels, ceil_div(_ENOUGH_ITEMS, math.prod(extents)))
+        slices = min(self.panels, ceil_div(_ENOUGH_ITEMS, usual(math.prod(extents))))
         pieces = f.pieces_for(layer.flops / (2 * FMAS_PER_CYCLE * self.lanes))
         with f.parallel(pieces), f.each([slices, *extents]) as (part, group, stretch, *phase):
             panels = [f.let(f.div((part + n) * self.panels, slices)) for n in (0, 1)]

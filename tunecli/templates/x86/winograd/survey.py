@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from operator import add
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import larger
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
 from tunecli.templates.guard import ChannelWeights, PixelSums, Reach
@@ -43,7 +44,7 @@ class Survey:
     def __init__(self, layer: Layer, lanes: int, width: Reach) -> None:
         self.layer, self.lanes = layer, lanes
         self.margin = round_up(max(0, -width.inputs[0]), lanes)
-        self.pitch = self.margin + round_up(max(width.last_input + 1, layer.in_size[-1]), lanes)
+        self.pitch = self.margin + round_up(larger(width.last_input + 1, layer.in_size[-1]), lanes)
         self.map_size = math.prod(layer.in_size[:-1]) * self.pitch  # of one image and group
         self._padded_channels = round_up(layer.in_channels, lanes)
         self._columns = ceil_div(layer.out_channels, lanes)

@@ -252,5 +252,6 @@ class Winograd(WinogradPlan):
 
 class WinogradTemplate(LayerTemplate):
     name = "x86.winograd"
+    variable = True
     algorithm = Winograd
     effective = True
