@@ -11,6 +11,7 @@ import heapq
 import itertools
 import statistics
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -25,6 +26,7 @@ from tunecli.targets.backend import describe
 from tunecli.templates import templates
 from tunecli.templates.x86.emit.frame import Function
 from tunecli.templates.x86.emit.pieces import Grid, Side, pieces_per_home
+from tunecli.templates.x86.winograd.guarded import Guard
 
 # Each core's speed. Efficiency cores, or cores that a neighbour shares, run at about half.
 MACHINES = {
@@ -76,7 +78,10 @@ def main_loop(workload: Workload, cpu: Cpu) -> tuple[str, list[int]]:
             loops.append((cycles, sizes(Side(count), pieces)))
         return real(f, count)
 
-    with patch.multiple(Function, parallel_grid=parallel_grid, pieces_for=pieces_for, share=share):
+    with (
+        patch.multiple(Function, parallel_grid=parallel_grid, pieces_for=pieces_for, share=share),
+        patch.object(Guard, "around", return_value=nullcontext()),  # its largest loop seldom runs
+    ):
         templates("x86")[name].build(op, cpu, config)
     return name, max(loops)[1]
 

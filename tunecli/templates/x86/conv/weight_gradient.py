@@ -265,6 +265,8 @@ class WeightGradient(Template):
         )
         space.knob("strip", [64, 128, 256, 512, 1024, 4096], 256)
         space.knob("parallel", ["strips", "products"])
+        # A wide tile pays only with a short strip, so no single change leads to it.
+        space.also_start(strip=128, vectors=space.knobs["vectors"][-1], rows=2, parallel="products")
         space.model(lambda config: _Product(layer, target, config).model())
         return space
 
