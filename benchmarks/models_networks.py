@@ -73,6 +73,13 @@ def _vae_decoder():
     ).decoder
 
 
+def _wan_decoder():
+    """Wan 2.1's causal video decoder, as it runs without the frames of an earlier chunk."""
+    from diffusers import AutoencoderKLWan
+
+    return AutoencoderKLWan().decoder
+
+
 def _wav2vec2():
     from transformers import Wav2Vec2Model
 
@@ -85,6 +92,7 @@ NETWORKS = {  # by name: its class, how to make it, and its input's shape
     "monai_unet": ("volume", _monai_unet, (1, 1, 96, 96, 96)),
     "segresnet": ("volume", _segresnet, (1, 4, 96, 96, 96)),
     "r3d_18": ("volume", _r3d_18, (1, 3, 16, 112, 112)),
+    "wan_decoder": ("video", _wan_decoder, (1, 16, 2, 30, 52)),
     "resnet18": ("image", _timm("resnet18.a1_in1k", pretrained=True), PICTURE),
     "resnet50": ("image", _timm("resnet50.a1_in1k", pretrained=True), PICTURE),
     "hf_resnet50": ("image", _hf_resnet50, PICTURE),

@@ -9,7 +9,11 @@ from hard_data import Subject, all_faults, inexact_filters
 from random_ops import checked, job_for, make_op
 
 from tunecli.core.records import HEADROOM, Candidate
+from tunecli.core.settings import Settings
+from tunecli.graph.builder import Builder
+from tunecli.graph.graph import Constant
 from tunecli.measure import trial
+from tunecli.models.compiler import Compiler
 from tunecli.ops.base import widened
 from tunecli.targets.backend import describe
 from tunecli.templates import matches, templates
@@ -108,6 +112,38 @@ def spoilt(keys, template, knobs, value):
     x = arrays.pop("input")
     call = kernel.bind(**arrays)
     return call(x), call(x), wanted
+
+
+def shifted(keys, template, mean):
+    """The output and the reference, for an input with this mean."""
+    job, kernel = built(keys, template, {})
+    arrays = job.op.test_inputs(np.random.default_rng(0), signed=True)
+    arrays["input"] = arrays["input"] + np.float32(mean)
+    return kernel.bind(**arrays)(), job.op.reference(widened(arrays))[0]
+
+
+def of_a_graph(plugins):
+    """A small model's output, and that of its nodes' references. Two of its nodes are alike."""
+    b, rng = Builder(), np.random.default_rng(0)
+    shapes = {"first": (8, 8, 3, 3), "second": (8, 8, 3, 3), "shift": (6, 1)}
+    sources = {name: rng.normal(0, 0.1, shape) for name, shape in shapes.items()}
+    first, second, shift = (Constant.source(*pair, "float32") for pair in shapes.items())
+    keys = {"groups": 1, "stride": [1, 1], "dilation": [1, 1], "padding": [[1, 1], [1, 1]]}
+    skip = b.conv(keys, b.input((1, 8, 6, 5), "float32"), first, None, transposed=False)
+    deep = b.conv(keys, skip, second, None, transposed=False)
+    b.output(b.elementwise("x + shift", x=b.concat([deep, skip], 1), shift=shift))
+    graph, x = b.graph(), rng.normal(size=(1, 8, 6, 5)).astype(np.float32)
+    with Compiler(Settings(target="cuda", plugins=plugins, workers=1)) as compiler:
+        model = compiler.build(graph).open().bind(**graph.constant_arrays(sources))
+    values = {graph.inputs[0].name: x}
+    for node in graph.nodes:
+        arrays = {}
+        for tensor in node.op.inputs():
+            operand = node.inputs[tensor.name]
+            array = values[operand] if isinstance(operand, str) else operand.array(sources)
+            arrays[tensor.name] = array.reshape(tensor.shape)
+        (values[node.output],) = node.op.reference(widened(arrays))
+    return (y := model(x)), values[graph.outputs[0].name].reshape(y.shape)
 
 
 def with_strays(keys, tensor, strays):

@@ -27,6 +27,7 @@ class Images(nn.Module):
             self.up(F.interpolate(x, scale_factor=2.0)),
             F.interpolate(F.avg_pool2d(x, 2, ceil_mode=True), size=5, mode="bilinear"),
             self.edge(x).flatten(1)[:, 3::2],
+            F.normalize(x.relu(), eps=0.5) + F.normalize(x.relu() * 1e-14),
         )
 
 

@@ -5,7 +5,7 @@ import pickle
 import queue
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from typing import Any
 
@@ -71,6 +71,18 @@ class CudaPool(LocalPool):
     def close(self) -> None:
         close_all(self._builders, self._compiles)
         super().close()
+
+    def map(self, function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+        """On the builders, so `function` must not use the GPU."""
+
+        def call(item: Any) -> Any:
+            builder = self._idle.get()
+            try:
+                return self._call(builder, function, item)
+            finally:
+                self._idle.put(builder)
+
+        return self._compiles.map(call, items)
 
     def _on_builder(self, function: Callable[..., Any], *args: Any) -> Any:
         """In one of `width` threads, so a builder is idle. One that is lost gives an outcome."""

@@ -77,13 +77,23 @@ def _content_name(content: bytes, suffix: str) -> str:
 
 
 def open_cache(settings: Settings) -> Cache:
-    """The folder for this version of tunecli, this kind of CPU and these settings."""
+    """The folder for this version of tunecli, this kind of machine and these settings."""
     machine = cpu_info("model name"), sorted(host_features()), list(map(cache_bytes, (1, 2, 3)))
+    gpu = _own_gpu() if settings.target.lower().startswith("cuda") else None
     plugins = [hashlib.sha256(path.read_bytes()).hexdigest() for path in settings.plugins]
     asked = settings.target, settings.threads or usable_cores(), settings.templates, plugins
     home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
     root = Path(os.environ.get("TUNECLI_CACHE") or Path(home, "tunecli")).absolute()
-    return Cache(_made(root / digest(generator_hash(), version("apache-tvm"), machine, asked)))
+    return Cache(_made(root / digest(generator_hash(), version("apache-tvm"), machine, gpu, asked)))
+
+
+def _own_gpu() -> dict[str, Any] | None:
+    from tunecli.runtime.cuda_driver import NoGpu, device_facts
+
+    try:
+        return device_facts()
+    except NoGpu:
+        return None
 
 
 def _made(folder: Path) -> Path:

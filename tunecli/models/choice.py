@@ -24,7 +24,8 @@ def best_build(compiler: Compiler, graph: Graph, sources: Sources) -> Built:
 def best_choice(compiler: Compiler, graph: Graph, sources: Sources) -> dict[str, Candidate]:
     """A config that won alone may lose among other layers, so each must win there too."""
     logged = logged_candidates(compiler, graph)
-    if not logged or not compiler.pool.target.runnable:
+    # Only on the CPU does a model read a clock between its nodes.
+    if not logged or not compiler.pool.target.runnable or compiler.pool.target.kind != "x86":
         return logged
     key = "choice_" + digest(graph.outline(), {k: asdict(c) for k, c in logged.items()})
     if not (verdict := compiler.cache.read(key)):

@@ -12,7 +12,7 @@ import numpy as np
 from rich.console import Console
 from rich.progress import track
 
-from tunecli.core.machine import Cpu, usable_cores
+from tunecli.core.machine import usable_cores
 from tunecli.core.records import Candidate
 from tunecli.core.settings import Settings
 from tunecli.core.tensors import Signature
@@ -20,8 +20,9 @@ from tunecli.graph.graph import Constant, Graph
 from tunecli.graph.placement import Ability, Placement
 from tunecli.measure.local import open_pool
 from tunecli.measure.pool import LocalPool
+from tunecli.models import cuda_linking, linking
 from tunecli.models.cache import digest, open_cache
-from tunecli.models.linking import Entry, Order, Wish, choose, compile_node, link_model
+from tunecli.models.linking import Entry, Order, Wish, choose
 from tunecli.runtime.kernel import Kernel
 from tunecli.runtime.library import open_x86_module
 
@@ -37,8 +38,12 @@ class Built:
     entry: dict[str, Any]
 
     def open(self) -> Kernel:
-        threads = min(self.entry["machine"]["threads"], usable_cores())
-        signature = Signature.from_json(self.entry["signature"])
+        machine, signature = self.entry["machine"], Signature.from_json(self.entry["signature"])
+        if machine["target"] == "cuda":
+            from tunecli.runtime.cuda import open_kernel
+
+            return open_kernel("model", self.library, machine["arch"], signature)
+        threads = min(machine["threads"], usable_cores())
         return Kernel(open_x86_module(self.library), signature, threads)
 
 
@@ -69,9 +74,9 @@ class Compiler:
         return Built(key, self.cache.folder / entry["file"], entry)
 
     def _link(self, key: str, graph: Graph, wishes: Sequence[Wish]) -> Entry:
-        cache, cpu = self.cache, self.pool.target
-        assert isinstance(cpu, Cpu)
-        choices = self._entries(partial(choose, cache, cpu, self.settings), wishes)
+        cache, target = self.cache, self.pool.target
+        linker: Any = cuda_linking if target.kind == "cuda" else linking
+        choices = self._entries(partial(choose, cache, target, self.settings), wishes)
         abilities = [Ability(**choices[wish.key]["ability"]) for wish in wishes]
         placement = Placement(graph, abilities)
         orders = {
@@ -83,9 +88,11 @@ class Compiler:
         }
         # The slowest to compile go first, so that no worker is left with one at the end.
         queue = sorted(orders.values(), key=lambda order: -sum(getattr(order.op, "kernel", ())))
-        objects = self._entries(partial(compile_node, cache, cpu), queue, with_progress)
+        objects = self._entries(partial(linker.compile_node, cache, target), queue, with_progress)
         kernels = [o and (o, objects[o.key]) for o in map(orders.get, graph.nodes)]
-        return self.pool.call(link_model, cache, key, cpu, _bare(graph), abilities, kernels)
+        return self.pool.call(
+            linker.link_model, cache, key, target, _bare(graph), abilities, kernels
+        )
 
     def _entries(
         self, work: Callable[[Any], Entry], tasks: Sequence[Any], show: Any = None
@@ -110,7 +117,11 @@ def _bare(graph: Graph) -> Graph:
     """Without the constants' recipes, which a worker neither needs nor can be sent."""
 
     def bare(operand: Any) -> Any:
-        return Constant(operand.shape, operand.dtype, np.asarray) if isinstance(operand, Constant) else operand
+        return (
+            Constant(operand.shape, operand.dtype, np.asarray)
+            if isinstance(operand, Constant)
+            else operand
+        )
 
     nodes = (replace(n, inputs={k: bare(x) for k, x in n.inputs.items()}) for n in graph.nodes)
     return replace(graph, nodes=tuple(nodes))

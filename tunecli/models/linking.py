@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from tunecli.core.machine import Cpu
+from tunecli.core.machine import Cpu, Target
 from tunecli.core.records import Candidate
 from tunecli.core.settings import Settings
 from tunecli.core.tensors import Signature
@@ -47,9 +47,9 @@ class Order:
         return "node_" + digest(self.op.key, asdict(self.candidate), self.pitches)
 
 
-def choose(cache: Cache, cpu: Cpu, settings: Settings, wish: Wish) -> Entry:
+def choose(cache: Cache, target: Target, settings: Settings, wish: Wish) -> Entry:
     """The `candidate`, and its kernel's `ability`."""
-    plan, wanted = Plan(wish.workload, cpu, settings), wish.candidate
+    plan, wanted = Plan(wish.workload, target, settings), wish.candidate
     if wanted and wanted.template in plan.templates:
         candidate = replace(wanted, config=plan.spaces[wanted.template].nearest(wanted.config))
     else:

@@ -249,6 +249,19 @@ def _rms_norm(b: Builder, a: Any, shape: Shape) -> Any:
     return b.norm(keys, a.input, a.weight, None)
 
 
+@_rule("normalize")
+def _normalize(b: Builder, a: Any, shape: Shape) -> Any:
+    """x / max(‖x‖, eps) is whichever is smaller in size: x / ‖x‖, or x / eps."""
+    _require(a.eps >= 1e-15 and a.input.dtype != "float16", "its eps is too small")
+    axis = a.dim % len(shape)
+    order = [*range(axis), *range(axis + 1, len(shape)), axis]
+    x = b.permute(a.input, order)
+    y = b.norm({"op": "rms_norm", "axis": -1, "epsilon": 1e-37}, x, None, None)
+    formula = "clip(y * share, abs(x) * -most, abs(x) * most)"
+    y = b.elementwise(formula, y=y, x=x, share=shape[axis] ** -0.5, most=1 / a.eps)
+    return b.permute(y, [order.index(each) for each in range(len(shape))])
+
+
 @_rule("_softmax")
 def _softmax(b: Builder, a: Any, shape: Shape) -> Any:
     return b.along_axes("softmax", a.self, {}, axis=a.dim)

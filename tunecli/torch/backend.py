@@ -89,7 +89,7 @@ def _is_weight(value: Any) -> bool:
 
 
 def _why_untouched(traced: fx.GraphModule, example_inputs: Sequence[Any]) -> str | None:
-    if torch.is_autocast_enabled("cpu"):
+    if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return "it runs under autocast"
     layers = [
         node.meta.get("example_value")
@@ -193,6 +193,8 @@ def _depends_on_data(node: fx.Node) -> bool:
 
 def _build(runners: Sequence[Runner], arguments: dict[fx.Node, Any], options: Options) -> None:
     settings = options.settings
+    if runners[0].device.type == "cuda":
+        settings = settings.model_copy(update={"target": "cuda"})
     if options.tunes:
         settings = tune_once([runner.piece.graph for runner in runners], settings)
     with Compiler(settings) as compiler:

@@ -1,8 +1,9 @@
 """Calling one compiled piece of a PyTorch model, with whatever weights it has at the time."""
 
+import contextlib
 import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -26,7 +27,7 @@ class Runner:
     def __init__(self, module: fx.GraphModule, translation: Translation, piece: Piece) -> None:
         self.piece, self._module, self._translation = piece, module, translation
         self.weights = assembly.weights_of(piece, translation)
-        values = translation.values
+        values, self.device = translation.values, translation.device
         self._input_orders = [memory_order(values[node]) for node in piece.inputs]
         self._outputs = [
             (tuple(value.shape), value.stride(), value.dtype, memory_order(value))
@@ -37,7 +38,8 @@ class Runner:
         self._disagreements = 0
 
     def use(self, built: Built, cache: Cache) -> None:
-        self.built, self._cache, self._kernel = built, cache, built.open()
+        with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
+            self.built, self._cache, self._kernel = built, cache, built.open()
         self._checked = bool(cache.read(f"{built.key}_checked"))
 
     def sources(self, weights: Sequence[Any]) -> dict[str, Any]:
@@ -67,7 +69,7 @@ class Runner:
         dense = [x.permute(order) for x, order in zip(inputs, self._input_orders, strict=True)]
         outputs, written = [], []
         for shape, strides, dtype, order in self._outputs:
-            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device="cpu"))
+            outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
             written.append(outputs[-1].permute(order))
         bound(*dense, out=written if len(written) > 1 else written[0])
         return outputs
@@ -85,7 +87,8 @@ class Runner:
 
     def _call_and_check(self, weights: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
         """New code must first give PyTorch's own result, on real weights and inputs."""
-        theirs = self._original(*weights, *inputs)
+        with _without_tf32(self.device):
+            theirs = self._original(*weights, *inputs)
         if self._disagreements >= _MOST_DISAGREEMENTS:
             return theirs
         ours = self._run(weights, inputs)
@@ -101,6 +104,23 @@ class Runner:
                 stacklevel=2,
             )
         return theirs
+
+
+@contextlib.contextmanager
+def _without_tf32(device: Any) -> Iterator[None]:
+    """Over a whole model, its rounding could hide a mistake, or pass for one."""
+    if device.type != "cuda":
+        yield
+        return
+    kinds = torch.backends.cudnn.conv, torch.backends.cuda.matmul
+    before = [kind.fp32_precision for kind in kinds]
+    try:
+        for kind in kinds:
+            kind.fp32_precision = "ieee"
+        yield
+    finally:
+        for kind, precision in zip(kinds, before, strict=True):
+            kind.fp32_precision = precision
 
 
 def _agree(ours: Any, theirs: Any) -> bool:

@@ -76,6 +76,7 @@ class Translation:
     ) -> None:
         """`values` are fake tensors. Of the placeholders, `trained` ones need gradients."""
         self.values, self.left = values, dict[fx.Node, str]()  # why the host computes a node
+        self.device = _device_of(values[node] for node in graph.find_nodes(op="placeholder"))
         self._constants = set(weights) - _written(graph)
         self.has_weights = bool(weights or trained)
         self._trained, self._views = set(trained), set[fx.Node]()
@@ -145,7 +146,7 @@ class Translation:
             raise Unsupported("more than its first result is needed")
         for each in [_first(result), *(self.values[source] for source in node.all_input_nodes)]:
             if isinstance(each, torch.Tensor):
-                _check(each)
+                _check(each, self.device)
             elif not isinstance(each, int):
                 raise Unsupported("it takes a number that is computed at each call")
         dense = dense_strides(_first(result).shape, memory_order(_first(result)))
@@ -219,8 +220,14 @@ def _first(result: Any) -> Any:
     return result[0] if isinstance(result, list | tuple) else result
 
 
-def _check(tensor: Any) -> None:
-    if tensor.device.type != "cpu" or tensor.dtype not in _DTYPES:
+def _device_of(arguments: Iterable[Any]) -> Any:
+    """Where our kernels run: on the first GPU that an argument lies on, or else on the CPU."""
+    on_gpus = (x.device for x in arguments if isinstance(x, torch.Tensor) and x.is_cuda)
+    return next(on_gpus, torch.device("cpu"))
+
+
+def _check(tensor: Any, device: Any) -> None:
+    if tensor.device != device or tensor.dtype not in _DTYPES:
         raise Unsupported(f"it has {dtype_name(tensor)} on {tensor.device}")
     if tensor.layout != torch.strided or not tensor.numel():
         raise Unsupported("it has a sparse or empty tensor")

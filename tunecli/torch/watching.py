@@ -22,15 +22,22 @@ from tunecli.torch.translation import dtype_name
 _libc = ctypes.CDLL(None)
 _libc.memcmp.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t
 _is_marked = getattr(torch._C, "_is_cow_tensor", lambda tensor: False)
-address = getattr(torch.Tensor, "const_data_ptr", torch.Tensor.data_ptr)  # which leaves the mark
 # By storage, the watches that rely on its mark. They must look again if another renews it.
 _watches: weakref.WeakKeyDictionary[Any, weakref.WeakSet["Watch"]] = weakref.WeakKeyDictionary()
+
+
+def _address_by_storage(tensor: Any) -> int:
+    return torch._C._data_address(tensor) + tensor.storage_offset() * tensor.element_size()
+
+
+# Unlike `data_ptr`, both leave the mark. Only a recent PyTorch has the first.
+address = getattr(torch.Tensor, "const_data_ptr", _address_by_storage)
 
 
 def as_array(tensor: Any) -> np.ndarray:
     """The tensor's memory, for reading. Unlike `.numpy()`, this is not taken for a write."""
     dtype = numpy_dtype(dtype_name(tensor))
-    tensor = tensor.detach().resolve_neg()
+    tensor = tensor.detach().resolve_neg().cpu()
     span = 1 + sum((n - 1) * s for n, s in zip(tensor.shape, tensor.stride(), strict=True))
     memory: Any = (ctypes.c_char * (span * dtype.itemsize)).from_address(address(tensor))
     memory.owner = tensor
@@ -89,12 +96,14 @@ def _has_other_holders(storage: Any) -> bool:
 
 
 def _digest(tensor: Any) -> bytes:
-    dense = tensor.detach().contiguous()
+    dense = tensor.detach().contiguous().cpu()
     return hashlib.sha256((ctypes.c_char * dense.nbytes).from_address(address(dense))).digest()
 
 
 def _same_bits(tensor: Any, copy: Any) -> bool:
     dense = tensor.detach().contiguous()
+    if dense.is_cuda:
+        return torch.equal(*(each.view(-1).view(torch.uint8) for each in (dense, copy)))
     return not _libc.memcmp(address(dense), address(copy), copy.nbytes)
 
 

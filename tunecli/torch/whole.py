@@ -32,6 +32,10 @@ _INSTANCE_NORM = _define(
 _RMS_NORM = _define(
     "rms_norm(Tensor input, int[] shape, Tensor? weight, float? eps) -> Tensor", F.rms_norm
 )
+_NORMALIZE = _define(
+    "normalize(Tensor input, int dim, float eps) -> Tensor",
+    lambda x, dim, eps: F.normalize(x, dim=dim, eps=eps),
+)
 _PAD = _define("pad(Tensor input, int[] pad, str mode) -> Tensor", F.pad)
 
 Call = tuple[Any, ...]  # an operator, then its arguments
@@ -79,6 +83,11 @@ def _rms_norm(
     return (_RMS_NORM, input, list(normalized_shape), weight, eps) if plain else None
 
 
+def _normalize(input: Any, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Call | None:
+    plain = _numbers([p, eps], int | float) and p == 2 and _numbers([dim])
+    return (_NORMALIZE, input, dim, float(eps)) if plain else None
+
+
 def _pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Call | None:
     return (_PAD, input, list(pad), mode) if mode != "constant" and _numbers(pad) else None
 
@@ -88,6 +97,7 @@ _SWAPS: dict[Any, Callable[..., Call | None]] = {
     F.instance_norm: _instance_norm,
     F.rms_norm: _rms_norm,
     torch.rms_norm: _rms_norm,
+    F.normalize: _normalize,
     F.pad: _pad,
     getattr(torch._C._nn, "pad", F.pad): _pad,  # what F.pad calls
 }

@@ -101,7 +101,7 @@ class Plan:
 
         def rank(c: Candidate) -> tuple[bool, bool, float]:
             fallback = self.templates[c.template].fallback
-            return fallback, self.spaces[c.template].untimed, self.estimate_ms(c) or math.inf
+            return self.spaces[c.template].untimed, fallback, self.estimate_ms(c) or math.inf
 
         return sorted(found, key=rank)
 

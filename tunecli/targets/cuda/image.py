@@ -72,14 +72,12 @@ class Image:
     source: str
     cubin: bytes
     functions: bytes  # TVM's table of the kernels' arguments and launch parameters
-    tree: bytes  # what precedes the device module among a library's serialised imports
 
     @classmethod
     def build(cls, program: Program, gpu: Gpu) -> tuple["Image", dict[str, int]]:
         """The image, and the resources of its most demanding kernels."""
         arch = gpu.machine.arch
-        target = Target({"kind": "cuda", "arch": arch}, host=_HOST)
-        module = tvm.tirx.build(program.module, target, program.pipeline)
+        module = _generated(program, gpu)
         source = generated = module.imports[0].inspect_source()
         dynamic_bytes = 0
         if isinstance(program, EmittedProgram):  # TVM's headers would double the time to compile
@@ -92,12 +90,13 @@ class Image:
         # Serialised, the imports end in: "cuda", sized(format, the table, sized(source)).
         packed = tvm.get_global_func("runtime.ModulePackImportsToTensor")(module).numpy().tobytes()
         kind = _sized(b"cuda")
-        tree, _, device = packed[8:].partition(kind)
+        device = packed.partition(kind)[2]
         functions = device[8 + len(kind) : -len(_sized(generated.encode()))]
-        return cls(module.inspect_source("ll"), source, cubin, functions, tree + kind), resources
+        return cls(module.inspect_source("ll"), source, cubin, functions), resources
 
     @property
-    def _device(self) -> bytes:
+    def device(self) -> bytes:
+        """The device module, as TVM serialises it."""
         return _sized(b"cubin") + self.functions + _sized(self.cubin)
 
     def _host(self) -> Any:
@@ -112,16 +111,43 @@ class Image:
     def load(self) -> Any:
         load_runtime()
         module = _ahead.pop(self.host).result() if self.host in _ahead else self._host()
-        module.import_module(tvm.get_global_func("ffi.Module.load_from_bytes.cuda")(self._device))
+        module.import_module(tvm.get_global_func("ffi.Module.load_from_bytes.cuda")(self.device))
         return module
 
     def save(self, path: Path) -> None:
         """An ordinary TVM library, whose device module holds the cubin."""
-        imports = _sized(self.tree + _sized(self._device))
-        blob = tvm.get_global_func("codegen.codegen_blob")(imports, False, str(Target("llvm")), "")
-        with tempfile.NamedTemporaryFile(suffix=".o") as file:
-            blob.write_to_file(file.name)
-            link(self._host(), path, file.name)
+        _link(self._host(), [self.device], path)
+
+
+def _generated(program: Program, gpu: Gpu) -> Any:
+    """The host module. It imports the CUDA C, if the program has any."""
+    target = Target({"kind": "cuda", "arch": gpu.machine.arch}, host=_HOST)
+    return tvm.tirx.build(program.module, target, program.pipeline)
+
+
+def _link(host: Any, devices: Sequence[bytes], path: Path) -> None:
+    def numbers(values: Sequence[int]) -> bytes:
+        return struct.pack(f"<{len(values) + 1}Q", len(values), *values)
+
+    # The tree of imports, as a sparse matrix's rows: the library itself imports all the others.
+    tree = numbers([0, *[len(devices)] * (len(devices) + 1)]) + numbers(range(1, len(devices) + 1))
+    modules = b"".join(_sized(b"cuda") + _sized(device) for device in devices)
+    imports = _sized(tree + _sized(b"_lib") + modules)
+    blob = tvm.get_global_func("codegen.codegen_blob")(imports, False, str(Target("llvm")), "")
+    with tempfile.NamedTemporaryFile(suffix=".o") as file:
+        blob.write_to_file(file.name)
+        link(host, path, file.name)
+
+
+def save_with_modules(
+    program: EmittedProgram, gpu: Gpu, devices: Sequence[bytes], path: Path
+) -> None:
+    """Of a program that also starts the kernels of these device modules."""
+    if len(program.module.functions) == len(program.starts):  # it has no kernels of its own
+        _link(_generated(program, gpu), devices, path)
+    else:
+        image, _ = Image.build(program, gpu)
+        _link(image._host(), [image.device, *devices], path)
 
 
 def expect(images: Sequence[Image]) -> None:

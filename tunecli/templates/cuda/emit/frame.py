@@ -4,9 +4,10 @@ Each launch is a step. So a region of scratch is reused after the last launch th
 """
 
 import contextlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tunecli.core.tensors import ITEM_BYTES, Signature, Tensor
 from tunecli.ops.conv.layer import View
 from tunecli.templates.base import Program
 from tunecli.templates.cuda.emit import ptx
+from tunecli.templates.cuda.emit.host import PACKED, SCRATCH, Address, Start, host_functions
 from tunecli.templates.step import Area, Regions, Step
 from tunecli.templates.tir import Emitter, Expr, Memory, ceil_div, scalar_type
 
@@ -30,6 +32,21 @@ class EmittedProgram(Program):
     prelude: str = ""  # the device functions that its kernels call
     shared_bytes: int = 0  # the most that one of them asks for at launch
     may_spill: bool = False  # as the last resort for its operator, it is never rejected
+    starts: Mapping[str, Sequence[Start]] = field(default_factory=dict)  # by the host's function
+
+    def renamed(self, prefix: str) -> "EmittedProgram":
+        """So that its launches can stand beside other kernels' in one library."""
+        import tvm
+
+        starts = {
+            function: [replace(start, name=prefix + start.name) for start in own]
+            for function, own in self.starts.items()
+        }
+        functions = host_functions(self.signature, starts)
+        for start in itertools.chain(*self.starts.values()):
+            name = prefix + start.name
+            functions[name] = self.module[start.name].with_attr("global_symbol", name)
+        return replace(self, module=tvm.IRModule(functions), starts=starts)
 
 
 def stored_type(dtype: str) -> str:
@@ -47,14 +64,17 @@ class Frame(Regions):
         self.gpu = gpu
         self.tensors = {tensor.name: tensor for tensor in (*inputs, *outputs)}
         self.prelude = {ptx.COMMON: None}  # an ordered set
-        self._launches: list[Launch] = []
+        self._steps: list[Step] = []
 
     def reserve(self, name: str, dtype: str, size: int, area: Area = "shared") -> str:
         """From the next launch on. Gives the name, with a number if it was taken."""
         if name in self.regions:
             name += str(len(self.regions))
-        self._step = len(self._launches)
         return super().reserve(name, dtype, size, area)
+
+    def add(self, step: Step) -> None:
+        self._steps.append(step)
+        self._step = len(self._steps)
 
     def keep(self, view: View) -> View:
         """The tensor as `main` can read it: of a constant, only `pack` sees the original."""
@@ -82,10 +102,10 @@ class Frame(Regions):
         One that is `packing` runs at bind if there are constants, and otherwise in each call.
         It must call `await_inputs` before it touches global memory.
         """
-        kernel = Launch(self, f"{name}_{len(self._launches)}", blocks, threads, shared_bytes)
+        kernel = Launch(self, f"{name}_{len(self._steps)}", blocks, threads, shared_bytes)
         kernel.resident, kernel.packing = resident, packing
         yield kernel
-        self._launches.append(kernel)
+        self.add(kernel)
 
     @contextlib.contextmanager
     def each(
@@ -100,50 +120,40 @@ class Frame(Regions):
             with k.when(count % threads == 0 or item < count):
                 yield k, index
 
-    def program(self, may_spill: bool = False) -> Program:
+    def program(self, may_spill: bool = False) -> EmittedProgram:
         import tvm
 
-        self.lay_out(self._launches)
+        self.lay_out(self._steps)
         sizes = self.used["packed"], self.used["shared"]
         signature = Signature(self.inputs, self.outputs, True, *sizes)
-        main = Host(self, signature.variables, self.outputs)
-        packer = Host(self, signature.constants, ()) if self.binds else main
-        for launch in self._launches:
-            launch.pack(packer)
-            launch.run(main)
-        functions = {"main": main.function("main")}
-        if self.binds:
-            functions["pack"] = packer.function("pack")
-        module = tvm.IRModule(functions | {k.name: k.kernel() for k in self._launches})
-        shared_bytes = max(k.shared_bytes for k in self._launches)
-        prelude = "".join(self.prelude)
-        return EmittedProgram(module, signature, PIPELINE, prelude, shared_bytes, may_spill)
+        main = Queue(self)
+        packer = Queue(self) if self.binds else main
+        for step in self._steps:
+            step.pack(packer)
+            step.run(main)
+        starts = {"main": main.starts} | ({"pack": packer.starts} if self.binds else {})
+        launches = [step for step in self._steps if isinstance(step, Launch)]
+        functions = host_functions(signature, starts) | {k.name: k.kernel() for k in launches}
+        shared_bytes = max((k.shared_bytes for k in launches), default=0)
+        module, prelude = tvm.IRModule(functions), "".join(self.prelude)
+        return EmittedProgram(module, signature, PIPELINE, prelude, shared_bytes, may_spill, starts)
 
 
-class Host(Emitter):
-    """`main` or `pack`: the function on the CPU that starts the launches."""
+class Queue:
+    """Collects the launches that `main` or `pack` starts."""
 
-    def __init__(self, frame: Frame, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.frame = frame
-        self._tensors = {t.name: self.parameter(t.name, t.shape, t.dtype) for t in inputs}
-        self._packed = self._bytes("packed")
-        self._tensors |= {t.name: self.parameter(t.name, t.shape, t.dtype) for t in outputs}
-        self._scratch = self._bytes("scratch")
-        self.scalar_parameter("threads")
+    def __init__(self, frame: Frame) -> None:
+        self._regions = frame.regions
+        self.starts: list[Start] = []
 
-    def _bytes(self, name: str) -> Any:
-        return self.parameter(name, [self.tirx.Var(f"{name}_bytes", "int64")], "uint8")
+    def start(self, name: str, memories: Sequence[Address], sizes: Sequence[int]) -> None:
+        """A memory is a tensor's or a region's name, and so many bytes into that."""
+        self.starts.append(Start(name, [self._address(*memory) for memory in memories], sizes))
 
-    def _address(self, name: str) -> Expr:
-        if region := self.frame.regions.get(name):
-            area = self.view(self._packed if region.area == "packed" else self._scratch, "uint8")
-            return self.tirx.address_of(self.read(area, region.start))
-        return self._tensors[name].data
-
-    def start(self, k: "Launch") -> None:
-        sizes = [k.blocks, k.threads, k.shared_bytes] if k.shared_bytes else [k.blocks, k.threads]
-        self.call(self.tirx.call_packed(k.name, *map(self._address, k.memories), *sizes))
+    def _address(self, name: str, offset: int) -> Address:
+        if region := self._regions.get(name):
+            return PACKED if region.area == "packed" else SCRATCH, region.start + offset
+        return name, offset
 
 
 class Launch(Emitter, Step):
@@ -170,13 +180,19 @@ class Launch(Emitter, Step):
     def reserve(self, frame: Frame) -> None:
         frame.use(*self.memories)
 
-    def pack(self, f: Host) -> None:
+    def pack(self, f: Queue) -> None:
         if self.packing:
-            f.start(self)
+            self._start(f)
 
-    def run(self, f: Host) -> None:
+    def run(self, f: Queue) -> None:
         if not self.packing:
-            f.start(self)
+            self._start(f)
+
+    def _start(self, f: Queue) -> None:
+        shared = [self.shared_bytes] if self.shared_bytes else []
+        f.start(
+            self.name, [(name, 0) for name in self.memories], [self.blocks, self.threads, *shared]
+        )
 
     # Memory
 

@@ -74,7 +74,8 @@ class HeldRows(Engine):
 
     @property
     def registers(self) -> int:
-        return self.columns + 16 * self.lines * self.overlap + max(16 * self.lines, self.depth // 2)
+        operands = (16 * self.lines + 8) * self.overlap + max(16 * self.lines, self.depth // 2)
+        return self.columns + operands
 
     @property
     def _count(self) -> int:

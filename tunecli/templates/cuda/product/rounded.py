@@ -29,11 +29,14 @@ from tunecli.templates.cuda.product.scaled import power_below
 from tunecli.templates.cuda.product.tensor import Wgmma
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 
+ROUNDING_CYCLES = 5000.0  # for the launches before and after the product
+ROUNDING_PASSES = 1.5  # over the input, that its copy is worth
+
 _SAMPLE_SIZE = 2.0**6  # that the sample's largest value is scaled to
 _SCALES = 2.0**-40, 2.0**40  # the survey cannot measure energies that would need more
 # A scaled pixel's energy may lie between these, and its two estimates so far apart.
 _LEAST_ENERGY, _MOST_ENERGY, _MOST_SPREAD = 2.0**-24, 2.0**30, 2.0**36
-_THREADS, _RESIDENT = 256, 4  # of the launch that rounds
+_THREADS, _RESIDENT = 256, 3  # of the launch that rounds, whose blocks come in two waves
 
 
 def _in_float16(layer: Layer) -> Layer:
@@ -65,7 +68,7 @@ class _Rounding:
         self.copy = replace(copy, x=replace(copy.x, name=name))
         self._lanes = survey_lanes(layer)
         self._each_turn = _THREADS // self._lanes
-        most = _RESIDENT * frame.gpu.multiprocessors
+        most = 2 * _RESIDENT * frame.gpu.multiprocessors
         self._blocks = min(most, ceil_div(pixels_of(layer), self._each_turn))
         self._noted = frame.reserve("noted", "float32", self._blocks)  # 1 or 0, for each block
         self._scale = frame.reserve("scale", "float32", 1)
@@ -165,7 +168,7 @@ class Rounded(Method):
         space = self.method.layer_space(replace(task, layer=_in_float16(task.layer)), tolerance)
         space.untimed = True
         size = cost.tensor_bytes(task.layer)[0]
-        cycles = cost.copy_cycles(task.gpu, 1.5 * size, 1.5 * size) + cost.LAUNCH_CYCLES
+        cycles = ROUNDING_CYCLES + ROUNDING_PASSES * cost.memory_cycles(task.gpu, size, 2 * size)
         if _needs_repacking(task.layer):
             cycles += cost.copy_cycles(task.gpu, 2 * size, 2 * size)
         space.model(lambda _: {"estimate_ms": cycles / cost.CYCLES_PER_MS})

@@ -23,6 +23,8 @@ from tunecli.templates.tir import Expr
 
 _WIDTHS = (4, 8, 16, 32, 64, 128)
 _LEAST_CHANNELS = 8
+GUARD_CYCLES = 2400.0  # for the launch that repairs, when it finds nothing to do
+GUARD_READS = 0.4  # of the input from memory, that the survey and the judge are worth
 
 
 def _transformable(window: Window) -> bool:
@@ -132,7 +134,8 @@ class Winograd(Method):
             found = product_model(product(c), gpu, task.packs_each_call, x_bytes + y_bytes)
             points, products = cost.tensor_bytes(t.inner)
             live = x_bytes + y_bytes + points + products + 4 * t.inner.weights
-            cycles = inputs.cycles(gpu, x_bytes + points, live)
+            cycles = GUARD_CYCLES + GUARD_READS * cost.memory_cycles(gpu, x_bytes, live)
+            cycles += inputs.cycles(gpu, x_bytes + points, live)
             scattered = layer.y.channel != 1 and not c["unpack"]
             written = y_bytes * (cost.SCATTERED if scattered else 1)
             cycles += outputs.cycles(gpu, products + written, live)

@@ -1,0 +1,49 @@
+"""A whole graph as one CUDA kernel. With a GPU, also through `torch.compile`."""
+
+import cuda_checks
+import numpy as np
+import pytest
+from torch_checks import F, assert_close, compiled, made, nn, torch
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="torch has no GPU")
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv2d(4, 8, 3, padding=1), nn.Conv2d(8, 8, 1)
+        self.norm, self.shift = nn.GroupNorm(2, 8), nn.Parameter(torch.randn(6, 1))
+
+    def forward(self, x):
+        skip = self.first(x)
+        deep = self.second(self.second(F.silu(self.norm(skip))).relu())
+        return torch.cat([deep + self.shift, skip], 1)
+
+
+def test_a_graph_gives_its_operators_results(device):
+    got, wanted = device.call(cuda_checks.of_a_graph, device.plugins)
+    np.testing.assert_allclose(got, wanted, atol=1e-5)
+
+
+@needs_gpu
+@torch.no_grad()
+def test_a_model_on_the_gpu_follows_its_weights_and_can_be_captured():
+    model, x = made(Net).cuda(), torch.randn(2, 4, 6, 6, device="cuda")
+
+    def wanted():
+        with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+            return model(x)
+
+    fast = compiled(model)
+    assert_close(fast(x), wanted())
+    model.first.weight.data.mul_(2)
+    assert_close(fast(x), wanted())
+    fast(x)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = fast(x)
+    x.neg_()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    assert any(event.name.startswith("node_") for event in profile.events())
+    assert_close(y, wanted())
