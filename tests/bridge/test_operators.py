@@ -1,9 +1,10 @@
 """Every rule of the translation gives PyTorch's result, and leaves nothing to it."""
 
 import pytest
-from torch_checks import F, assert_same, compiled, nn, torch
+from torch_checks import F, assert_close, assert_same, compiled, nn, torch
 
 import tunecli.torch
+from tunecli.torch import slabs
 
 
 class Images(nn.Module):
@@ -55,3 +56,12 @@ def test_a_model_of_known_operators_is_one_native_call(kind, shape):
     background = torch.full(shape, -3.0)
     background[..., 1:3, 1:3] = x[..., 1:3, 1:3]
     assert_same(model, fast, background)
+
+
+@pytest.mark.parametrize(("stride", "padding", "dilation"), [(1, 1, 1), (2, 0, 1), (3, 7, 2)])
+def test_the_check_convolves_in_slabs_to_the_same_result(monkeypatch, stride, padding, dilation):
+    monkeypatch.setattr(slabs, "_SLAB_BYTES", 300)
+    x, weight = torch.randn(2, 4, 17, 5), torch.randn(6, 2, 3, 2)
+    window = [stride] * 2, [padding] * 2, [dilation] * 2
+    expected = F.conv2d(x, weight, None, *window, 2)
+    assert_close(slabs.convolution(x, weight, None, *window, False, [0, 0], 2), expected)

@@ -2,6 +2,8 @@
 
 The builder chooses the layouts. An operator on images takes its channels last, any other follows
 its input, and a tensor is transposed only where the two disagree.
+
+A size in a shape may be symbolic (core/sizes.py). One compiled graph then takes every size.
 """
 
 import math
@@ -10,16 +12,16 @@ from typing import Any
 
 import numpy as np
 
+from tunecli.core.sizes import symbols_in, usual
 from tunecli.core.tensors import Tensor
-from tunecli.graph.graph import Constant, Graph, Node, Operand, Unsupported, operator
+from tunecli.graph.graph import Constant, Graph, Keys, Node, Operand, Unsupported
 from tunecli.graph.passes import elementwise_node, fused, without_dead_nodes
 from tunecli.graph.upsampling import doubled_layer, repeats_each_pixel
-from tunecli.graph.values import Value, dense_strides, inverse
-from tunecli.ops.fields import spatial_letters
+from tunecli.graph.values import Value, broadcast_shape, dense_strides, inverse
+from tunecli.ops.fields import MAX_EXTENT, spatial_letters
 from tunecli.ops.formula import Formula, parse
 
 Item = Value | Constant
-Keys = dict[str, Any]
 
 
 class Builder:
@@ -49,10 +51,16 @@ class Builder:
         order = range(len(x.shape)) if order is None else order
         name = self._operand(x, order)
         if not isinstance(name, str) or name in [t.name for t in self._inputs + self._outputs]:
-            name = self._transposed(name, x.dtype, [x.size], [0])
+            name = self._transposed(name, x.dtype, [*x.shape] or [1], [*range(len(x.shape) or 1)])
         self._outputs.append(Tensor(name, tuple(x.shape[axis] for axis in order), x.dtype))
 
     def graph(self) -> Graph:
+        """A size that varies, and is not itself an extent of an input, gets an input of its own
+        after the others: that many bytes, which are never read."""
+        extents = [extent for tensor in self._inputs for extent in tensor.shape]
+        for symbol in symbols_in(extents):
+            if symbol.size not in extents:
+                self.input([symbol.size], "uint8")
         graph = Graph(tuple(self._inputs), tuple(self._outputs), tuple(self._nodes))
         return fused(without_dead_nodes(graph))
 
@@ -61,6 +69,8 @@ class Builder:
     def reshape(self, x: Item, shape: Sequence[int]) -> Any:
         if isinstance(x, Constant):
             return x.reshaped(shape)
+        if x.size != math.prod(shape):
+            raise Unsupported("it reshapes in a way that does not hold for every size")
         return x.reshaped(shape) or self._row_major(x).reshaped(shape)
 
     def permute(self, x: Item, order: Sequence[int]) -> Any:
@@ -73,15 +83,16 @@ class Builder:
         if x.lies_in(axes):
             return x
         if x not in self._copies:
-            stored = [axis for axis in x.order if x.shape[axis] > 1]
+            stored = [axis for axis in x.order if x.shape[axis] != 1]
             order = [stored.index(axis) for axis in sorted(stored)]
             name = self._transposed(x.name, x.dtype, [x.shape[axis] for axis in stored], order)
             self._copies[x] = Value(name, x.dtype, x.shape, dense_strides(x.shape, axes))
         return self._copies[x]
 
     def _transposed(self, x: Operand, dtype: str, shape: list[int], order: list[int]) -> str:
-        op = operator({"op": "transpose", "input": shape, "order": order, "dtype": dtype})
-        self._nodes.append(Node(f"{self.label}.layout", op, {"input": x}, self._new_name()))
+        keys = {"op": "transpose", "input": shape, "order": order, "dtype": dtype}
+        operands = {"input": (x, tuple(shape))}
+        self._nodes.append(Node.of_keys(f"{self.label}.layout", keys, operands, self._new_name()))
         return self._nodes[-1].output
 
     def _operand(self, x: Item, order: Sequence[int] | None = None) -> Operand:
@@ -97,19 +108,17 @@ class Builder:
     def node(self, keys: Keys, inputs: dict[str, Item], order: Sequence[int] = ()) -> Value:
         """Any operator of one output. The inputs are in its own order of axes, and so is the
         result, unless `order` says which of the model's axes each of its axes is."""
-        op = operator({"dtype": next(iter(inputs.values())).dtype} | keys)
-        for tensor in op.inputs():
-            given = inputs[tensor.name]
+        keys = {"dtype": next(iter(inputs.values())).dtype} | keys
+        operands = {role: (self._operand(x), x.shape) for role, x in inputs.items()}
+        node = Node.of_keys(self.label, keys, operands, self._new_name())
+        for role, given in inputs.items():
+            tensor = node.tensors[role]
             if (given.size, given.dtype) != (tensor.size, tensor.dtype):
-                raise Unsupported(f"its {tensor.name} has an unexpected shape or type")
+                raise Unsupported(f"its {role} has an unexpected shape or type")
             if tensor.constant and isinstance(given, Value):
-                raise Unsupported(f"its {tensor.name} is not constant")
-        operands = {tensor.name: self._operand(inputs[tensor.name]) for tensor in op.inputs()}
-        return self._add(Node(self.label, op, operands, self._new_name()), order)
-
-    def _add(self, node: Node, order: Sequence[int] = ()) -> Value:
+                raise Unsupported(f"its {role} is not constant")
         self._nodes.append(node)
-        (y,) = node.op.outputs()
+        y = node.result
         result = Value(node.output, y.dtype, y.shape, dense_strides(y.shape, range(len(y.shape))))
         return result.permuted(inverse(order)) if order else result
 
@@ -146,7 +155,8 @@ class Builder:
         if any(math.isnan(x) for x in numbers.values()):
             raise Unsupported("it computes with a NaN")
         formula = formula.substitute({name: Formula.number(x) for name, x in numbers.items()})
-        shape = np.broadcast_shapes(*(x.shape for x in items.values()))
+        if (shape := broadcast_shape([x.shape for x in items.values()])) is None:
+            raise Unsupported("its operands' shapes do not fit together")
         items = {
             name: self.reshape(x, (1,) * (len(shape) - len(x.shape)) + x.shape)
             for name, x in items.items()
@@ -154,7 +164,7 @@ class Builder:
         if len({x.dtype for x in items.values()}) > 1:
             raise Unsupported("its operands have different types")
         order = self._common_order(list(items.values()))
-        wide = [axis for axis in order if shape[axis] > 1]
+        wide = [axis for axis in order if shape[axis] != 1]
         shaped = {
             name: (self._operand(x, order), tuple(x.shape[axis] for axis in wide) or (1,))
             for name, x in items.items()
@@ -168,7 +178,9 @@ class Builder:
         """That of the largest. Of equals, one that a node has laid out beats the caller's."""
         given = [tensor.name for tensor in self._inputs]
         values = [x for x in items if isinstance(x, Value)]
-        return _order(max(values, key=lambda x: (x.size, x.name not in given), default=items[0]))
+        return _order(
+            max(values, key=lambda x: (usual(x.size), x.name not in given), default=items[0])
+        )
 
     def concat(self, items: Sequence[Item], axis: int) -> Value:
         order = self._common_order(list(items))
@@ -179,16 +191,24 @@ class Builder:
 
     def slice(self, x: Item, parts: Sequence[slice]) -> Item:
         """As Python's, one for each axis."""
-        ranges = [range(size)[part] for size, part in zip(x.shape, parts, strict=True)]
-        if ranges == [range(size) for size in x.shape]:
+        keys: Keys = {"start": [], "stop": [], "step": []}
+        shape = []
+        for size, part in zip(x.shape, parts, strict=True):
+            if symbols_in([size, part.start, part.stop]):
+                if part.start or part.step not in (None, 1) or not _reaches_end(part.stop, size):
+                    raise Unsupported("it cuts an axis whose size varies")
+                bounds, count = (0, None, 1), size
+            else:
+                taken = range(size)[part]
+                bounds = taken.start, taken.stop if taken.stop >= 0 else None, taken.step
+                count = len(taken)
+            shape.append(count)
+            for values, bound in zip(keys.values(), bounds, strict=True):
+                values.append(bound)
+        if tuple(shape) == x.shape and set(keys["step"]) == {1}:
             return x
         if isinstance(x, Constant):
-            return x.derived(lambda array: array[tuple(parts)], [len(r) for r in ranges])
-        keys = {
-            "start": [r.start for r in ranges],
-            "stop": [r.stop if r.stop >= 0 else None for r in ranges],
-            "step": [r.step for r in ranges],
-        }
+            return x.derived(lambda array: array[tuple(parts)], shape)
         return self.along_axes("slice", x, keys)
 
     def pad(self, x: Item, padding: Sequence[Sequence[int]], mode: str, value: float = 0) -> Value:
@@ -242,7 +262,11 @@ class Builder:
             keys |= {"batch": math.prod(rows[:-1]), "m": rows[-1]}
             order = list(range(len(x.shape)))
         weighted, tensors = _weights(weight, bias)
-        y = self.node(keys | weighted, {"input": self.permute(x, order), **tensors})
+        matrices = [*([keys["batch"]] if "batch" in keys else []), keys["m"], depth]
+        if symbols_in([keys.get("batch"), depth, weight.size]):
+            raise Unsupported("only the rows of a matrix product may vary")
+        laid = self.reshape(self.permute(x, order), matrices)
+        y = self.node(keys | weighted, {"input": laid, **tensors})
         shape = [*(x.shape[axis] for axis in order[:-1]), weight.shape[-1]]
         return self.reshape(y, shape).permuted(inverse(order))
 
@@ -302,6 +326,10 @@ class Builder:
     def per_channel(self, vector: Item, like: Item) -> Any:
         """Shaped to broadcast along the axis 1 of `like`."""
         return self.reshape(vector, [vector.size] + [1] * (len(like.shape) - 2))
+
+
+def _reaches_end(stop: Any, size: Any) -> bool:
+    return stop is None or stop == size or (isinstance(stop, int) and stop >= MAX_EXTENT)
 
 
 def _order(x: Item) -> list[int]:

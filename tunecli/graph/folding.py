@@ -7,30 +7,35 @@ from typing import Any
 
 import numpy as np
 
+from tunecli.core.sizes import symbols_in
 from tunecli.graph.graph import Constant, Node, Operand, operator
 from tunecli.ops.formula import Formula
 
 _X = Formula.name("x")
 
 
-def _channels(op: Any) -> tuple[int, int] | None:
+def _channels(node: Any) -> tuple[int, int] | None:
     """How many channels the operator's weights tell apart, and their stride in its output."""
-    shape = op.outputs()[0].shape
+    op, shape = node.op, node.result.shape
     if getattr(op, "layout", None):
         axis = op.layout.index("C")
     elif op.op == "matmul" or (op.op.endswith("_norm") and op.axis % len(shape) == len(shape) - 1):
         axis = len(shape) - 1
     else:
         return None
+    if symbols_in([shape[axis]]):
+        return None
     return shape[axis], math.prod(shape[axis + 1 :])
 
 
-def channel_vector(op: Any, operand: Operand, own: tuple[int, ...], whole: tuple[int, ...]) -> Any:
+def channel_vector(
+    node: Node, operand: Operand, own: tuple[int, ...], whole: tuple[int, ...]
+) -> Any:
     """A constant of the shape `own`, as one value for each channel of the operator's output,
     which it meets in the shape `whole`. None if it varies otherwise."""
-    if not isinstance(operand, Constant) or not (channels := _channels(op)):
+    if not isinstance(operand, Constant) or not (channels := _channels(node)):
         return None
-    varying = [(n, math.prod(whole[axis + 1 :])) for axis, n in enumerate(own) if n > 1]
+    varying = [(n, math.prod(whole[axis + 1 :])) for axis, n in enumerate(own) if n != 1]
     if varying not in ([], [channels]):
         return None
     return operand.derived(lambda array: np.resize(array, channels[0]), channels[:1])
@@ -60,7 +65,7 @@ def _slope(formula: Formula) -> Formula:
 def folded(node: Any, formula: Formula, vectors: Mapping[str, Constant]) -> Node | None:
     """The node that also computes a formula of its output `x` and of these vectors."""
     op, inputs = node.op, dict(node.inputs)
-    if getattr(op, "tail", None) != _X or not _is_affine(formula) or not (found := _channels(op)):
+    if getattr(op, "tail", None) != _X or not _is_affine(formula) or not (found := _channels(node)):
         return None
     if "float" not in op.dtype or not getattr(op, "constant_weights", True):
         return None

@@ -3,16 +3,19 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from tunecli.core.sizes import Extent, Symbol, evaluate, symbols_in, usual
 from tunecli.core.tensors import Tensor, numpy_dtype
 from tunecli.ops import operators
 from tunecli.ops.base import Op
 from tunecli.ops.workload import Workload
 
+Keys = dict[str, Any]  # of a workload
 Sources = Mapping[str, np.ndarray]  # the model's own weights, by name
 
 
@@ -20,7 +23,7 @@ class Unsupported(Exception):
     """Why one part of a model, or one entry of a file, cannot be a workload."""
 
 
-def operator(keys: dict[str, Any]) -> Op:
+def operator(keys: Keys) -> Op:
     """From the keys that a workload file would hold."""
     try:
         return operators()[keys["op"]].model_validate(keys)
@@ -71,6 +74,24 @@ class Constant:
 
 
 Operand = str | Constant  # a tensor's name, or a constant
+Shaped = tuple[Operand, tuple[Extent, ...]]
+
+
+def _at_usual_sizes(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _at_usual_sizes(each) for key, each in value.items()}
+    return list(map(_at_usual_sizes, value)) if isinstance(value, list | tuple) else usual(value)
+
+
+def _variable_key(keys: Keys, shapes: Mapping[str, Sequence[Extent]]) -> Keys:
+    axes = {axis for shape in shapes.values() for axis, n in enumerate(shape) if symbols_in([n])}
+    if not axes:
+        return {}
+    if "variable" not in operators().get(keys["op"], Op).model_fields:
+        raise Unsupported(f"{keys['op']} takes only fixed sizes")
+    if keys["op"] == "matmul":
+        return {"variable": ["M"]}
+    return {"variable": [keys["layout"][a] if "layout" in keys else a for a in sorted(axes)]}
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,6 +103,45 @@ class Node:
     inputs: dict[str, Operand]  # by the operator's names for them
     output: str
     parts: tuple[str, ...] = ()  # the names of the layers that were fused into it
+    sizes: Mapping[str, Extent] = field(default_factory=dict)  # of the operator's freed axes
+
+    @classmethod
+    def of_keys(cls, name: str, keys: Keys, operands: Mapping[str, Shaped], output: str) -> "Node":
+        """Where the shapes hold symbolic sizes, the operator's axes are freed to match."""
+        shapes = {role: shape for role, (_, shape) in operands.items()}
+        op, sizes = operator(_at_usual_sizes(keys) | _variable_key(keys, shapes)), {}
+        pairs = [
+            pair
+            for tensor in (op.freed().inputs() if op.symbols else ())
+            if symbols_in(tensor.shape)
+            for pair in zip(tensor.shape, shapes[tensor.name], strict=True)
+        ]
+        for own, given in pairs:
+            sizes.setdefault(str(own), given)
+        sizes = {symbol.name: sizes[symbol.name] for symbol in op.symbols}
+        if any(evaluate(str(own), sizes) != given for own, given in pairs):
+            raise Unsupported("its inputs' sizes vary apart from one another")
+        inputs = {tensor.name: operands[tensor.name][0] for tensor in op.inputs()}
+        return cls(name, op, inputs, output, sizes=sizes)
+
+    @cached_property
+    def tensors(self) -> dict[str, Tensor]:
+        """The operator's inputs, then its output, with their sizes in the graph's terms."""
+        op = self.op.freed()
+        if not self.sizes:
+            return {tensor.name: tensor for tensor in (*op.inputs(), *op.outputs())}
+        return {
+            t.name: replace(t, shape=tuple(evaluate(str(n), self.sizes) for n in t.shape))
+            for t in (*op.inputs(), *op.outputs())
+        }
+
+    @property
+    def result(self) -> Tensor:
+        return [*self.tensors.values()][-1]
+
+    @property
+    def operands(self) -> dict[str, Shaped]:
+        return {role: (operand, self.tensors[role].shape) for role, operand in self.inputs.items()}
 
     @property
     def reads(self) -> list[str]:
@@ -95,6 +155,11 @@ class Graph:
     inputs: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
     nodes: tuple[Node, ...]
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        """The sizes that may differ from call to call. Each is, alone, an extent of some input."""
+        return symbols_in(extent for tensor in self.inputs for extent in tensor.shape)
 
     def readers(self) -> dict[str, list[Node | None]]:
         """By tensor, each node that reads it. None stands for the caller."""
@@ -135,7 +200,9 @@ class Graph:
             for node in self.nodes
         ]
         written = [node.output for node in self.nodes]
-        return [[vars(tensor) for tensor in (*self.inputs, *self.outputs)], nodes, written]
+        ends = [(t.name, t.dtype, list(map(str, t.shape))) for t in self.inputs + self.outputs]
+        sizes = [list(map(str, node.sizes.values())) for node in self.nodes]
+        return [ends, nodes, written, sizes, [vars(symbol) for symbol in self.symbols]]
 
 
 def constant_name(node_index: int, role: str) -> str:

@@ -14,10 +14,9 @@ from functools import partial
 from typing import Any
 
 from tunecli.graph.folding import channel_vector, folded
-from tunecli.graph.graph import Graph, Node, Operand, Unsupported, operator
+from tunecli.graph.graph import Graph, Node, Shaped, Unsupported
 from tunecli.ops.formula import Formula
 
-Shaped = tuple[Operand, tuple[int, ...]]
 Rule = Callable[[Node, Node], Node | None]  # of a node and its reader
 
 _MOST_OPERANDS = 8
@@ -61,8 +60,8 @@ def _applied(rule: Rule, graph: Graph) -> Graph:
 
 def _tried(rule: Rule, node: Node, reader: Node) -> Node | None:
     """Only where the reader takes each element once, and in the same place as it writes."""
-    shapes = {shape for operand, shape in _operands(reader).values() if operand == node.output}
-    if shapes != {reader.op.outputs()[0].shape}:
+    shapes = {shape for operand, shape in reader.operands.values() if operand == node.output}
+    if shapes != {reader.result.shape}:
         return None
     try:
         return rule(node, reader)
@@ -82,17 +81,12 @@ def elementwise_node(
         "expression": str(formula.substitute(names).simplified()),
         "dtype": dtype,
     }
-    inputs = {f"x{index}": operand for index, (operand, _) in enumerate(distinct)}
-    return Node(name, operator(keys), inputs, output)
-
-
-def _operands(node: Node) -> dict[str, Shaped]:
-    return {tensor.name: (node.inputs[tensor.name], tensor.shape) for tensor in node.op.inputs()}
+    return Node.of_keys(name, keys, {f"x{at}": each for at, each in enumerate(distinct)}, output)
 
 
 def _split(node: Node, reader: Any) -> tuple[Formula, dict[str, Shaped]]:
     """The reader's formula with the node's output as `x`, and its other operands."""
-    operands = _operands(reader)
+    operands = reader.operands
     own = {name: Formula.name("x") for name, each in operands.items() if each[0] == node.output}
     others = {name: each for name, each in operands.items() if name not in own}
     return reader.op.expression.substitute(own), others
@@ -100,8 +94,8 @@ def _split(node: Node, reader: Any) -> tuple[Formula, dict[str, Shaped]]:
 
 def _fold(node: Node, reader: Node) -> Node | None:
     formula, others = _split(node, reader)
-    shape = reader.op.outputs()[0].shape
-    vectors = {name: channel_vector(node.op, *each, shape) for name, each in others.items()}
+    shape = reader.result.shape
+    vectors = {name: channel_vector(node, *each, shape) for name, each in others.items()}
     joined = None if None in vectors.values() else folded(node, formula, vectors)
     return joined and replace(joined, output=reader.output)
 
@@ -110,11 +104,11 @@ def _merge(node: Any, reader: Any, may_grow: bool) -> Node | None:
     if node.op.op != "elementwise":
         return None
     formula, others = _split(node, reader)
-    whole, shape = node.op.outputs()[0].shape, reader.op.outputs()[0].shape
+    whole, shape = node.result.shape, reader.result.shape
     inner: dict[str, Shaped] = {}
-    for name, (operand, own) in _operands(node).items():
+    for name, (operand, own) in node.operands.items():
         if whole != shape:  # a reshape lies between the two
-            if own != whole and math.prod(own) > 1:
+            if own != whole and math.prod(own) != 1:
                 return None
             own = shape if own == whole else (1,) * len(shape)
         inner[f"inner_{name}"] = operand, own
@@ -130,11 +124,11 @@ def _absorb(node: Any, reader: Node) -> Node | None:
     if not hasattr(node.op, "with_epilogue"):
         return None
     formula, others = _split(node, reader)
-    shape, inputs, names = reader.op.outputs()[0].shape, dict(node.inputs), {"x": node.op.tail}
+    shape, inputs, names = reader.result.shape, dict(node.inputs), {"x": node.op.tail}
     for name, (operand, own) in others.items():
         role = "residual"
         if own != shape:
-            role, operand = "slope", channel_vector(node.op, operand, own, shape)
+            role, operand = "slope", channel_vector(node, operand, own, shape)
         if operand is None or role in inputs:
             return None
         inputs[role], names[name] = operand, Formula.name(role)

@@ -4,6 +4,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from tunecli.core.sizes import Extent, symbols_in
 from tunecli.graph.graph import Graph, Node
 
 _GRAIN = 8  # channels; narrower parts would share their cache lines and vectors
@@ -23,7 +24,7 @@ class Place:
 
     name: str
     dtype: str
-    size: int
+    size: Extent
     offset: int = 0
     pitch: int = 0  # from one pixel to the next, if it is a part of a concatenation
 
@@ -43,7 +44,7 @@ class Placement:
                 self.places |= parts
                 self.views.add(node)
         for node in graph.nodes:
-            (y,) = node.op.outputs()
+            y = node.result
             own = self._overwritten(node) or Place(node.output, y.dtype, y.size)
             self.places.setdefault(node.output, own)
 
@@ -56,9 +57,9 @@ class Placement:
         }
 
     def _parts(self, concat: Any) -> dict[str, Place] | None:
-        (y,), offset = concat.op.outputs(), 0
+        y, offset = concat.result, 0
         found: dict[str, Place] = {}
-        if concat.op.axis % len(y.shape) != len(y.shape) - 1:
+        if concat.op.axis % len(y.shape) != len(y.shape) - 1 or symbols_in(y.shape[-1:]):
             return None
         for part in concat.op.inputs():
             name, channels = concat.inputs[part.name], part.shape[-1]
@@ -77,17 +78,16 @@ class Placement:
         return all(tensor.name in able and tensor.shape[-1] == channels for tensor in own)
 
     def _overwritten(self, node: Node) -> Place | None:
-        (y,) = node.op.outputs()
-        for x in node.op.inputs() if self._abilities[node].in_place else ():
-            name = node.inputs[x.name]
+        y = node.result
+        for role, name in node.inputs.items() if self._abilities[node].in_place else ():
             if not isinstance(name, str) or self._readers[name][-1] is not node:
                 continue
             place = self.places[name]
-            alike = (t.shape == y.shape for t in node.op.inputs() if node.inputs[t.name] == name)
+            alike = (shape == y.shape for other, shape in node.operands.values() if other == name)
             free = (
                 name not in self._ends and not place.pitch and not self._has_live_parts(node, name)
             )
-            if all(alike) and x.dtype == y.dtype and free:
+            if all(alike) and node.tensors[role].dtype == y.dtype and free:
                 return place
         return None
 

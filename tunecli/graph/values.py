@@ -3,20 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import zip_longest
+
+from tunecli.core.sizes import Extent, usual
 
 
 def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
     """Of a tensor whose axes lie in memory in this order, the outermost first."""
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
-        strides[axis] = step if shape[axis] > 1 else 0
+        strides[axis] = 0 if shape[axis] == 1 else step
         step *= shape[axis]
     return tuple(strides)
 
 
 def order_of(strides: Sequence[int]) -> tuple[int, ...]:
     """The axes, the outermost first. Those with the stride 0 have one element, and go first."""
-    return tuple(sorted(range(len(strides)), key=lambda axis: -(strides[axis] or math.inf)))
+    return tuple(sorted(range(len(strides)), key=lambda axis: -(usual(strides[axis]) or math.inf)))
 
 
 def inverse(order: Sequence[int]) -> tuple[int, ...]:
@@ -29,11 +32,11 @@ class Value:
 
     name: str
     dtype: str
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
+    shape: tuple[Extent, ...]
+    strides: tuple[Extent, ...]
 
     @property
-    def size(self) -> int:
+    def size(self) -> Extent:
         return math.prod(self.shape)
 
     @property
@@ -51,21 +54,23 @@ class Value:
 
     def reshaped(self, shape: Sequence[int]) -> "Value | None":
         """None if that needs a copy: where axes would merge that are not neighbours in memory."""
-        runs: list[list[int]] = []  # the size and the stride of each run of axes that can merge
-        for size, stride in zip(self.shape, self.strides, strict=True):
-            if runs and runs[-1][1] == size * stride:
-                runs[-1] = [runs[-1][0] * size, stride]
-            elif size > 1:
-                runs.append([size, stride])
-        strides = []
-        for size in shape:
-            if size == 1:
-                strides.append(0)
-                continue
-            if runs[0][0] % size:
-                return None
-            runs[0][0] //= size
-            strides.append(runs[0][0] * runs[0][1])
-            if runs[0][0] == 1:
-                runs.pop(0)
+        old = [(n, stride) for n, stride in zip(self.shape, self.strides, strict=True) if n != 1]
+        strides, have, wanted = [0] * len(shape), 1, 1
+        # From the innermost axis outward, old and new axes fall into groups of equal size.
+        for axis in reversed([axis for axis, n in enumerate(shape) if n != 1]):
+            if have == wanted:
+                (have, step), wanted = old.pop(), 1
+            strides[axis], wanted = step * wanted, wanted * shape[axis]
+            while usual(have) < usual(wanted):
+                size, stride = old.pop()
+                if stride != step * have:
+                    return None
+                have *= size
         return replace(self, shape=tuple(shape), strides=tuple(strides))
+
+
+def broadcast_shape(shapes: Sequence[Sequence[Extent]]) -> tuple[Extent, ...] | None:
+    """As in NumPy. None unless they fit together at every size."""
+    columns = zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1)
+    sizes = [set(column) - {1} or {1} for column in columns]
+    return None if any(len(each) > 1 for each in sizes) else tuple(n for (n,) in reversed(sizes))

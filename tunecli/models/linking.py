@@ -73,7 +73,7 @@ def compile_node(cache: Cache, cpu: Cpu, order: Order) -> Entry:
     module = lower(replace(program, module=tvm.IRModule(functions)), cpu)
     with tempfile.NamedTemporaryFile(suffix=".o") as file:
         module.write_to_file(file.name)
-        return cache.write(order.key, {"signature": asdict(program.signature)}, Path(file.name))
+        return cache.write(order.key, {"signature": program.signature.to_json()}, Path(file.name))
 
 
 def link_model(
@@ -87,7 +87,10 @@ def link_model(
     """A node that is only a view has no kernel. The result is like an entry of a manifest."""
     from tunecli.targets.x86 import link_with_pool, lower
 
-    callees = [k and Callee(k[0].key, Signature.from_json(k[1]["signature"])) for k in kernels]
+    callees = [
+        k and Callee(k[0].key, Signature.from_json(k[1]["signature"]).at(node.sizes))
+        for node, k in zip(graph.nodes, kernels, strict=True)
+    ]
     program, clock = driver(cpu, graph, Placement(graph, abilities), callees)
     objects = dict.fromkeys(str(cache.folder / k[1]["file"]) for k in kernels if k)
     parts = [
@@ -95,7 +98,7 @@ def link_model(
         for node, k in zip(graph.nodes, kernels, strict=True)
     ]
     needs = {"features": sorted(cpu.features), "machine": vars(cpu.machine)}
-    entry = needs | {"signature": asdict(program.signature), "clock": clock, "nodes": parts}
+    entry = needs | {"signature": program.signature.to_json(), "clock": clock, "nodes": parts}
     with tempfile.TemporaryDirectory() as folder:
         link_with_pool(lower(program, cpu), Path(folder, "model.so"), *objects)
         return cache.write(key, entry, Path(folder, "model.so"))

@@ -31,7 +31,7 @@ from tunecli.torch.accelerated import Accelerated
 from tunecli.torch.aten import name_of
 from tunecli.torch.leftovers import explanation
 from tunecli.torch.survey import survey
-from tunecli.torch.translation import Piece, Translation, label
+from tunecli.torch.translation import Translation, label
 
 __all__ = ["Accelerated", "accelerate", "explain", "workloads"]
 
@@ -83,7 +83,7 @@ def accelerate(module: Any, example: Any, kernels: str | os.PathLike[str]) -> Ac
 
 
 def _graphs(translations: Sequence[Translation]) -> list[Graph]:
-    return [turn.graph for each in translations for turn in each.turns if isinstance(turn, Piece)]
+    return [piece.graph for each in translations for piece in each.pieces]
 
 
 def _convolutions(translations: Sequence[Translation]) -> list[Workload]:

@@ -2,10 +2,15 @@
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
+import torch
 from torch import fx
 
+from tunecli.core.sizes import Extent
+from tunecli.torch import slabs
+from tunecli.torch.dynamic import value_at
 from tunecli.torch.translation import Piece, Translation
 
 
@@ -14,7 +19,7 @@ class _Copy:
 
     def __init__(self, module: fx.GraphModule, translation: Translation) -> None:
         self.graph, self.known = fx.Graph(), dict[fx.Node, Any]()
-        self._module, self._values = module, translation.values
+        self._module, self._translation = module, translation
 
     def take(self, placeholders: Sequence[fx.Node]) -> None:
         for node in placeholders:
@@ -26,13 +31,19 @@ class _Copy:
             node = waiting[-1]
             if node in self.known:
                 waiting.pop()
-            elif isinstance(self._values.get(node), int):  # a size, which is fixed here
-                self.known[node] = self._values[node]
+            elif node in self._translation.numbers:  # which must not make us compute its tensor
+                self.known[node] = self._number(self._translation.numbers[node])
             elif missing := [each for each in node.all_input_nodes if each not in self.known]:
                 waiting += reversed(missing)
             else:
                 self.known[node] = self.graph.node_copy(node, self.known.__getitem__)
         return self.known[wanted]
+
+    def _number(self, extent: Extent) -> Any:
+        if isinstance(extent, int):
+            return extent
+        sizes = {name: self.known[node] for name, node in self._translation.size_nodes.items()}
+        return self.graph.call_function(_named(partial(value_at, extent)), (sizes,))
 
     def function(self, results: Any) -> Callable[..., Any]:
         self.graph.output(fx.map_arg(results, self.need))
@@ -44,7 +55,7 @@ def weights_of(piece: Piece, translation: Translation) -> list[fx.Node]:
     seen, waiting = dict[fx.Node, None](), list(piece.sources)
     while waiting:
         node = waiting.pop()
-        if node not in seen and not isinstance(translation.values[node], int):
+        if node not in seen and node not in translation.numbers:
             seen[node] = None
             waiting += node.all_input_nodes
     return [node for node in seen if node.op == "placeholder"]
@@ -56,13 +67,18 @@ def part(
     """A function that takes the `given` nodes' values, and lets PyTorch compute the results."""
     copy = _Copy(module, translation)
     copy.take(given)
+    fx.map_arg(results, copy.need)
+    for node in copy.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.convolution.default
+    ):
+        node.target = slabs.convolution
     return copy.function(results)
 
 
 def assembled(
     module: fx.GraphModule, translation: Translation, runner: Callable[[Piece], Callable[..., Any]]
 ) -> Callable[..., Any]:
-    """The whole graph, which calls `runner(piece)(weights, inputs)` for each piece."""
+    """The whole graph, which calls `runner(piece)(weights, inputs, sizes)` for each piece."""
     copy = _Copy(module, translation)
     copy.take(module.graph.find_nodes(op="placeholder"))
     for turn in translation.turns:
@@ -70,7 +86,8 @@ def assembled(
             for node in turn:
                 copy.need(node)
             continue
-        arguments = [list(map(copy.need, n)) for n in (weights_of(turn, translation), turn.inputs)]
+        given = weights_of(turn, translation), turn.inputs, translation.size_nodes.values()
+        arguments = [tuple(map(copy.need, nodes)) for nodes in given]
         results = copy.graph.call_function(_named(runner(turn)), tuple(arguments))
         for place, node in enumerate(turn.outputs):
             copy.known[node] = copy.graph.call_function(operator.getitem, (results, place))
@@ -81,7 +98,7 @@ def assembled(
 def _named(call: Callable[..., Any]) -> Callable[..., Any]:
     """fx writes Python source, in which every callee needs a name."""
 
-    def tunecli_piece(weights: Any, inputs: Any) -> Any:
-        return call(weights, inputs)
+    def tunecli_call(*args: Any) -> Any:
+        return call(*args)
 
-    return tunecli_piece
+    return tunecli_call

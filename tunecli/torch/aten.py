@@ -11,7 +11,9 @@ from types import SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
 
+from tunecli.core.sizes import symbols_in
 from tunecli.graph.builder import Builder
 from tunecli.graph.graph import Unsupported
 from tunecli.graph.values import Value
@@ -22,6 +24,7 @@ Rule = Callable[[Builder, Any, Shape], Any]
 
 RULES: dict[str, Rule] = {}  # by the operator's name, without its overload
 HEAVY = ("convolution", "addmm", "mm")  # those for which a native call is worth making
+_TAKING_SIZES = "view _unsafe_view reshape expand slice native_group_norm".split()
 _FORMULAS = {
     "add": "self + alpha * other",
     "sub": "self - alpha * other",
@@ -46,6 +49,8 @@ _FORMULAS = {
 def apply(builder: Builder, target: Any, args: Any, kwargs: Any, shape: Shape) -> Any:
     if not (rule := RULES.get(name_of(target))):
         raise Unsupported("there is no such operator here")
+    if name_of(target) not in _TAKING_SIZES and symbols_in(tree_leaves((args, kwargs))):
+        raise Unsupported("it computes with a size that varies")
     named = {}
     for place, argument in enumerate(target._schema.arguments):
         default = argument.default_value if argument.has_default_value() else None
@@ -125,6 +130,7 @@ def _select(b: Builder, a: Any, shape: Shape) -> Any:
 @_rule("split split_with_sizes")
 def _split(b: Builder, a: Any, shape: Shape) -> Any:
     size = a.self.shape[a.dim]
+    _require(not symbols_in([size]), "it cuts an axis whose size varies")
     sizes = getattr(a, "split_sizes", None) or [a.split_size] * -(-size // a.split_size)
     starts = [sum(sizes[:part]) for part in range(len(sizes))]
     return [
@@ -178,6 +184,8 @@ def _interpolate(b: Builder, a: Any, shape: Shape) -> Any:
 
 def _picks_exactly(a: Any, shape: Shape) -> bool:
     """PyTorch finds the nearest pixel in float32, and our kernels in exact fractions."""
+    if symbols_in(shape[2:]):
+        return bool(a.scale) and all(math.log2(scale).is_integer() for scale in a.scale)
     for axis, (size, out) in enumerate(zip(a.input.shape[2:], shape[2:], strict=True)):
         scale = a.scale[axis] if a.scale else None
         step = 1 / Fraction(scale) if scale else Fraction(size, out)
@@ -289,6 +297,7 @@ def _pool(kind: str, rank: int) -> Rule:
         _require(getattr(a, "divisor_override", None) is None, "it has a divisor_override")
         keys: dict[str, Any] = {"op": f"{kind}_pool{rank}d"}
         if hasattr(a, "output_size"):
+            _require(not symbols_in(a.self.shape[2:]), "its windows vary with the input's size")
             pairs = list(zip(a.self.shape[2:], shape[2:], strict=True))
             _require(all(size % out == 0 for size, out in pairs), "its windows differ in size")
             return b.image(keys | {"kernel": [size // out for size, out in pairs]}, a.self)

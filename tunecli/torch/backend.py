@@ -17,18 +17,21 @@ from torch import fx
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from tunecli.graph.graph import Unsupported
 from tunecli.models.choice import best_build
 from tunecli.models.compiler import Compiler
 from tunecli.models.tuning import tune_once
 from tunecli.torch.assembly import assembled
-from tunecli.torch.leftovers import explanation, warn_if_mostly_left
+from tunecli.torch.dynamic import Dynamic
+from tunecli.torch.leftovers import explanation, host_share, warn_if_mostly_left
 from tunecli.torch.options import Options, read_options
 from tunecli.torch.runner import Runner
-from tunecli.torch.translation import Piece, Translation
+from tunecli.torch.translation import Translation
 from tunecli.torch.whole import keep_whole
 
 # So many shapes get kernels at once. After them, only a shape that keeps coming back does.
 _EAGER_SHAPES, _CALLS_TO_EARN_KERNELS = 8, 8
+_SHARE_FOR_ANY_SIZE = 0.1  # of the work, that is worth giving up so as never to compile again
 _MOST_COUNTED_SHAPES = 10_000
 
 
@@ -105,7 +108,7 @@ def _why_untouched(traced: fx.GraphModule, example_inputs: Sequence[Any]) -> str
 
 
 class _ByShape:
-    """An ATen graph, compiled for each shape that it is called with."""
+    """An ATen graph, compiled for all its sizes at once, or else for each that it meets."""
 
     _boxed_call = True  # AOT Autograd then passes one list
 
@@ -127,15 +130,20 @@ class _ByShape:
         examples = [node.meta.get("val") for node in self._placeholders]
         self._sizes = [at for at, value in enumerate(examples) if isinstance(value, torch.SymInt)]
         self._functions: dict[tuple[int, ...], Callable[..., Any]] = {}
+        self._for_all_sizes: Callable[..., Any] | None = None
         self._calls: Counter[tuple[int, ...]] = Counter()
         self._compiling, self._warned = threading.Lock(), False
 
     def __call__(self, args: list[Any]) -> Any:
+        if self._for_all_sizes:
+            return self._for_all_sizes(*args)
         sizes = tuple([args[place] for place in self._sizes])
         return (self._functions.get(sizes) or self._first_time(sizes, args))(*args)
 
     def _first_time(self, sizes: tuple[int, ...], args: list[Any]) -> Callable[..., Any]:
         with self._compiling:
+            if self._for_all_sizes:
+                return self._for_all_sizes
             if sizes not in self._functions:
                 if not self._has_earned_kernels(sizes):
                     return self._module.forward
@@ -172,18 +180,33 @@ class _ByShape:
         if any(_depends_on_data(node) for node in module.graph.nodes):
             return module.forward
         translation = Translation(module.graph, self._values(args), self._weights, self._trained)
+        if self._sizes and not self._functions:
+            translation = self._for_any_size(translation, args)
         if options.observer:
             options.observer(translation)
             return module.forward
         if options.verbose:
             print(explanation(translation), file=sys.stderr)
         self._warned = self._warned or warn_if_mostly_left(translation)
-        pieces = [turn for turn in translation.turns if isinstance(turn, Piece)]
-        if not pieces:
-            return module.forward
-        runners = {id(piece): Runner(module, translation, piece) for piece in pieces}
-        _build(list(runners.values()), dict(zip(self._placeholders, args, strict=True)), options)
-        return assembled(module, translation, lambda piece: runners[id(piece)])
+        function = module.forward
+        if runners := {id(p): Runner(module, translation, p) for p in translation.pieces}:
+            _build([*runners.values()], dict(zip(self._placeholders, args, strict=True)), options)
+            function = assembled(module, translation, lambda piece: runners[id(piece)])
+        if translation.size_nodes:
+            self._for_all_sizes = function
+        return function
+
+    def _for_any_size(self, fixed: Translation, args: list[Any]) -> Translation:
+        """With symbolic sizes, unless that would leave much more to PyTorch."""
+        try:
+            dynamic = Dynamic(self._placeholders, args)
+            free = Translation(
+                self._module.graph, fixed.values, self._weights, self._trained, dynamic
+            )
+        except (Unsupported, AttributeError):  # the latter, if PyTorch keeps its symbols otherwise
+            return fixed
+        as_good = host_share(free) <= host_share(fixed) + _SHARE_FOR_ANY_SIZE
+        return free if as_good else fixed
 
 
 def _depends_on_data(node: fx.Node) -> bool:

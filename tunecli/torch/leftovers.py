@@ -10,10 +10,10 @@ from torch import fx
 from torch.utils.flop_counter import flop_registry
 
 from tunecli.torch import aten
-from tunecli.torch.translation import Piece, Translation, label
+from tunecli.torch.translation import Translation, label
 
 _NAMES_SHOWN = 3
-_WORK_PER_ELEMENT = 20  # a pass over memory takes as long as so many multiply-adds
+_WORK_PER_ELEMENT = 10  # a pass over memory takes as long as so many multiply-adds
 
 
 def _work(node: fx.Node, values: Any) -> int:
@@ -26,12 +26,11 @@ def _work(node: fx.Node, values: Any) -> int:
 
 
 def _left(translation: Translation) -> dict[fx.Node, str]:
-    """Without the nodes that compute nothing."""
-    return {
-        node: why
-        for node, why in translation.left.items()
-        if node.target is not operator.getitem and not getattr(node.target, "is_view", False)
-    }
+    return {node: why for node, why in translation.left.items() if _computes(node)}
+
+
+def _computes(node: fx.Node) -> bool:
+    return node.target is not operator.getitem and not getattr(node.target, "is_view", False)
 
 
 def _reasons(translation: Translation) -> list[str]:
@@ -49,17 +48,19 @@ def _reasons(translation: Translation) -> list[str]:
 
 
 def _our_nodes(translation: Translation) -> list[Any]:
-    return [node for t in translation.turns if isinstance(t, Piece) for node in t.graph.nodes]
+    return [node for piece in translation.pieces for node in piece.graph.nodes]
 
 
 def host_share(translation: Translation) -> float:
-    ours = sum(node.op.flops() for node in _our_nodes(translation))
-    theirs = sum(_work(node, translation.values) for node in _left(translation))
-    return theirs / max(1, ours + theirs)
+    whole, theirs = (
+        sum(_work(node, translation.values) for node in nodes)
+        for nodes in (filter(_computes, translation.working), _left(translation))
+    )
+    return theirs / max(1, whole)
 
 
 def explanation(translation: Translation) -> str:
-    calls = sum(isinstance(turn, Piece) for turn in translation.turns)
+    calls = len(translation.pieces)
     head = (
         f"tunecli runs {len(_our_nodes(translation))} kernels in {calls} native "
         f"{'call' if calls == 1 else 'calls'}; PyTorch keeps about "

@@ -4,20 +4,23 @@ import contextlib
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import fx
 
+from tunecli.models.agreement import AGREEMENT
 from tunecli.models.cache import Cache
 from tunecli.models.compiler import Built
 from tunecli.runtime.kernel import BoundKernel
 from tunecli.torch import assembly
+from tunecli.torch.dynamic import value_at
 from tunecli.torch.translation import Piece, Translation, memory_order
 from tunecli.torch.watching import Watch, address, as_array
 
-_AGREEMENT = 1e-3  # relative to the norm. Rounding stays far below, and a mistake far above
+Tensors = Sequence[Any]
+
 _MOST_DISAGREEMENTS = 3  # an input such as all zeros can make a model amplify its own rounding
 
 
@@ -29,10 +32,8 @@ class Runner:
         self.weights = assembly.weights_of(piece, translation)
         values, self.device = translation.values, translation.device
         self._input_orders = [memory_order(values[node]) for node in piece.inputs]
-        self._outputs = [
-            (tuple(value.shape), value.stride(), value.dtype, memory_order(value))
-            for value in (values[node] for node in piece.outputs)
-        ]
+        self._outputs = [(values[n].dtype, memory_order(values[n])) for n in piece.outputs]
+        self._at_sizes = lru_cache(256)(self._for_sizes)
         self._bindings: dict[tuple[int, ...], tuple[Watch, BoundKernel]] = {}  # by the addresses
         self._binding = threading.RLock()
         self._disagreements = 0
@@ -54,30 +55,42 @@ class Runner:
 
     @cached_property
     def _original(self) -> Callable[..., Any]:
-        given = self.weights + self.piece.inputs
+        given = [*self.weights, *self.piece.inputs, *self._translation.size_nodes.values()]
         return assembly.part(self._module, self._translation, given, self.piece.outputs)
 
-    def __call__(self, weights: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
-        if not self._checked:
-            return self._call_and_check(weights, inputs)
-        return self._run(weights, inputs)
+    def _for_sizes(self, sizes: Sequence[int]) -> tuple[list[Any], list[Any]]:
+        """The outputs' layouts, and the inputs that only tell a size."""
+        named = dict(zip(self._translation.size_nodes, sizes, strict=True))
+        layouts = [
+            [[value_at(n, named) for n in part] for part in pair] for pair in self.piece.layouts
+        ]
+        telling = self.piece.graph.inputs[len(self.piece.inputs) :]
+        counts = [value_at(tensor.size, named) for tensor in telling]
+        return layouts, [torch.empty(n, dtype=torch.uint8, device="cpu") for n in counts]
 
-    def _run(self, weights: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+    def __call__(self, weights: Tensors, inputs: Tensors, sizes: Sequence[int]) -> Tensors:
+        if not self._checked:
+            return self._call_and_check(weights, inputs, sizes)
+        return self._run(weights, inputs, sizes)
+
+    def _run(self, weights: Tensors, inputs: Tensors, sizes: Sequence[int]) -> Tensors:
         watch, bound = self._bindings.get(tuple(map(address, weights)), (None, None))
         if not (watch and bound and watch.holds(weights)):
+            del watch, bound  # the old packed weights are freed before new ones are made
             bound = self._bind(weights)
         dense = [x.permute(order) for x, order in zip(inputs, self._input_orders, strict=True)]
+        layouts, telling = self._at_sizes(sizes)
         outputs, written = [], []
-        for shape, strides, dtype, order in self._outputs:
+        for (shape, strides), (dtype, order) in zip(layouts, self._outputs, strict=True):
             outputs.append(torch.empty_strided(shape, strides, dtype=dtype, device=self.device))
             written.append(outputs[-1].permute(order))
-        bound(*dense, out=written if len(written) > 1 else written[0])
+        bound(*dense, *telling, out=written if len(written) > 1 else written[0])
         return outputs
 
     def _bind(self, weights: Sequence[Any]) -> BoundKernel:
         with self._binding:
             key = tuple(map(address, weights))
-            self._bindings.pop(key, None)  # its memory is freed before the new is taken
+            self._bindings.pop(key, None)
             # The watch comes first, so that it sees a write that happens during the packing.
             watch = Watch(weights, lambda: self._bindings.pop(key, None) and None)
             bound = self._kernel.bind(**self.piece.graph.constant_arrays(self.sources(weights)))
@@ -85,13 +98,13 @@ class Runner:
             self._bindings[key] = watch, bound
             return bound
 
-    def _call_and_check(self, weights: Sequence[Any], inputs: Sequence[Any]) -> Sequence[Any]:
+    def _call_and_check(self, weights: Tensors, inputs: Tensors, sizes: Sequence[int]) -> Tensors:
         """New code must first give PyTorch's own result, on real weights and inputs."""
         with _without_tf32(self.device):
-            theirs = self._original(*weights, *inputs)
+            theirs = self._original(*weights, *inputs, *sizes)
         if self._disagreements >= _MOST_DISAGREEMENTS:
             return theirs
-        ours = self._run(weights, inputs)
+        ours = self._run(weights, inputs, sizes)
         if all(map(_agree, ours, theirs)):
             self._checked = bool(self._cache.write(f"{self.built.key}_checked", {"agreed": True}))
             return ours
@@ -100,7 +113,7 @@ class Runner:
             self._bindings.clear()
             warnings.warn(
                 f"tunecli's result for the layers from {self.piece.graph.nodes[0].name!r} on "
-                f"differs from PyTorch's by more than {_AGREEMENT:g}, so PyTorch runs them",
+                f"differs from PyTorch's by more than {AGREEMENT:g}, so PyTorch runs them",
                 stacklevel=2,
             )
         return theirs
@@ -131,4 +144,4 @@ def _agree(ours: Any, theirs: Any) -> bool:
     wide = torch.promote_types(ours.dtype, torch.float32)
     ours, theirs = (each.to(wide).where(finite, 0) for each in (ours, theirs))
     size = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in (ours - theirs, theirs)]
-    return bool(size[0] <= max(_AGREEMENT, rounding) * size[1])
+    return bool(size[0] <= max(AGREEMENT, rounding) * size[1])

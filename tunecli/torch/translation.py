@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import fx
 
+from tunecli.core.sizes import Extent
 from tunecli.graph.builder import Builder
 from tunecli.graph.graph import Constant, Graph, Unsupported
 from tunecli.graph.stages import take_turns
 from tunecli.graph.values import dense_strides, order_of
 from tunecli.torch import aten
+from tunecli.torch.dynamic import Dynamic
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -26,6 +28,7 @@ class Piece:
     inputs: list[fx.Node]
     outputs: list[fx.Node]
     sources: list[fx.Node]  # of its constants, by the nodes' names
+    layouts: list[tuple[tuple[Extent, ...], ...]]  # the shape and the strides of each output
 
 
 def dtype_name(tensor: Any) -> str:
@@ -73,21 +76,31 @@ class Translation:
         values: Mapping[fx.Node, Any],
         weights: Collection[fx.Node],
         trained: Collection[fx.Node],
+        dynamic: Dynamic | None = None,
     ) -> None:
-        """`values` are fake tensors. Of the placeholders, `trained` ones need gradients."""
+        """`values` are the fake tensors of one call, whose sizes are fixed without `dynamic`.
+
+        Of the placeholders, the `trained` ones need gradients.
+        """
+        self._dynamic, self.size_nodes = dynamic, dynamic.nodes if dynamic else {}
+        self.numbers: dict[fx.Node, Extent] = {}  # the nodes that are whole numbers, such as sizes
         self.values, self.left = values, dict[fx.Node, str]()  # why the host computes a node
         self.device = _device_of(values[node] for node in graph.find_nodes(op="placeholder"))
         self._constants = set(weights) - _written(graph)
         self.has_weights = bool(weights or trained)
         self._trained, self._views = set(trained), set[fx.Node]()
-        working = []
+        self.working: list[fx.Node] = []  # all that is neither a view, a constant nor a number
         for node in graph.nodes:
-            if node.op == "get_attr" or (node.op != "output" and isinstance(values[node], int)):
+            if node.op != "output" and isinstance(values[node], int):
+                self.numbers[node] = self._number(node)
+            if node.op == "get_attr" or isinstance(self.numbers.get(node), int):
                 self._constants.add(node)
+            elif node in self.numbers:
+                continue
             elif node.op == "call_function" and not self._classify(node):
-                working.append(node)
+                self.working.append(node)
         turns = take_turns(
-            working,
+            self.working,
             lambda node: map(self._root, node.all_input_nodes),
             ours=lambda node: node not in self.left,
             heavy=lambda node: aten.name_of(node.target) in aten.HEAVY,
@@ -104,6 +117,28 @@ class Translation:
             except Unsupported as reason:
                 self.turns.append(turn.nodes)
                 self.left = dict.fromkeys(turn.nodes, str(reason)) | self.left
+
+    @property
+    def pieces(self) -> list[Piece]:
+        return [turn for turn in self.turns if isinstance(turn, Piece)]
+
+    def _number(self, node: fx.Node) -> Extent:
+        if not self._dynamic:
+            return self.values[node]
+        if not isinstance(node.meta["val"], int | torch.SymInt):
+            raise Unsupported("it compares sizes at each call")
+        return self._dynamic.extents([node.meta["val"]])[0]
+
+    def _shape(self, node: fx.Node) -> tuple[Extent, ...]:
+        """Of its first result."""
+        if self._dynamic:
+            return self._dynamic.extents(_first(node.meta["val"]).shape)
+        return tuple(_first(self.values[node]).shape)
+
+    def _layout(self, node: fx.Node) -> tuple[tuple[Extent, ...], ...]:
+        if self._dynamic:
+            return self._shape(node), self._dynamic.extents(node.meta["val"].stride())
+        return self._shape(node), self.values[node].stride()
 
     def _classify(self, node: fx.Node) -> bool:
         """Note what the node is. True for a constant or a view."""
@@ -166,11 +201,11 @@ class Translation:
 
     def _given(self, builder: Builder, node: fx.Node) -> Any:
         value = self.values[node]
-        if isinstance(value, int):
-            return value
+        if node in self.numbers:
+            return self.numbers[node]
         if node in self._constants:
             return Constant.source(node.name, value.shape, dtype_name(value))
-        return builder.input(value.shape, dtype_name(value), memory_order(value))
+        return builder.input(self._shape(node), dtype_name(value), memory_order(value))
 
     def _translate(self, builder: Builder, node: fx.Node, items: Mapping[fx.Node, Any]) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), items.__getitem__)
@@ -178,9 +213,10 @@ class Translation:
             return args[0][args[1]] if isinstance(args[0], list) else args[0]
         if self._restrides(node):
             return args[0]
-        builder.label, wanted = label(node), _first(self.values[node])
-        result = aten.apply(builder, node.target, args, kwargs, tuple(wanted.shape))
-        if (_first(result).shape, _first(result).dtype) != (wanted.shape, dtype_name(wanted)):
+        builder.label, shape = label(node), self._shape(node)
+        result = aten.apply(builder, node.target, args, kwargs, shape)
+        wanted = shape, dtype_name(_first(self.values[node]))
+        if (_first(result).shape, _first(result).dtype) != wanted:
             raise Unsupported("it changes the type, or gives another shape than ours does")
         return result
 
@@ -197,7 +233,7 @@ class Translation:
                 items[node] = self._translate(builder, node, items)
             else:
                 items[node] = self._given(builder, node)
-                given.extend([] if isinstance(items[node], int) else [node])
+                given.extend([] if node in self.numbers else [node])
 
         for node in nodes:
             provide(node)
@@ -206,13 +242,14 @@ class Translation:
             builder.label = label(node)
             builder.output(items[node], memory_order(self.values[node]))
         inputs = [node for node in given if node not in self._constants]
-        return Piece(builder.graph(), inputs, outputs, [n for n in given if n in self._constants])
+        sources = [node for node in given if node in self._constants]
+        return Piece(builder.graph(), inputs, outputs, sources, list(map(self._layout, outputs)))
 
     def _final_users(self, node: fx.Node) -> Iterable[fx.Node]:
         for user in node.users:
             if user in self._views:
                 yield from self._final_users(user)
-            elif user not in self._constants:  # such as its size
+            elif user not in self.numbers:  # such as its size
                 yield user
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import ample, usual
 from tunecli.core.tensors import ITEM_BYTES, Signature, Tensor
 from tunecli.graph.graph import Constant, Graph, constant_name
 from tunecli.graph.placement import Place, Placement
@@ -24,7 +25,7 @@ class Callee:
     """A node's kernel. Its functions are named `symbol`_main and `symbol`_pack."""
 
     symbol: str
-    signature: Signature
+    signature: Signature  # at the graph's sizes
 
 
 class _DriverFrame(Frame):
@@ -34,11 +35,11 @@ class _DriverFrame(Frame):
     def lay_out(self, steps: Sequence[Step]) -> None:
         super().lay_out(steps)
         self.arena_bytes = self.used["shared"]
-        self.used["shared"] += max(callee.shared_bytes for callee in self.callees)
+        self.used["shared"] += ample(callee.shared_bytes for callee in self.callees)
 
     @property
     def thread_bytes(self) -> int:
-        return max(callee.thread_bytes for callee in self.callees)
+        return ample(callee.thread_bytes for callee in self.callees)
 
 
 @dataclass(frozen=True)
@@ -106,10 +107,9 @@ class _Call(Step):
         signature, arguments = self.callee.signature, inputs + outputs
         if signature.managed:
             packed = _bytes(f, f.memory(self._own("packed")), signature.packed_bytes)
-            scratch = f.scratch_from(f.frame.arena_bytes)
-            scratch = _bytes(
-                f, scratch, f.threads * signature.thread_bytes + signature.shared_bytes
-            )
+            shared, private = map(f.known, (signature.shared_bytes, signature.thread_bytes))
+            start = f.scratch_from(f.known(f.frame.arena_bytes))
+            scratch = _bytes(f, start, f.threads * f.index(private) + f.index(shared))
             arguments = [*inputs, packed, *outputs, scratch, f.threads]
         f.call_kernel(f"{self.callee.symbol}_{function}", arguments)
 
@@ -146,4 +146,4 @@ def driver(
             }
             steps.append(_Call(index, callee, places, placement.places[node.output]))
         steps.append(_Clock(index + 1, len(callees) + 1))
-    return frame.program(steps), frame.regions[_CLOCK].start // ITEM_BYTES["int64"]
+    return frame.program(steps), usual(frame.regions[_CLOCK].start) // ITEM_BYTES["int64"]

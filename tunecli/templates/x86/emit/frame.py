@@ -91,7 +91,7 @@ class Function(VectorEmitter):
         # TVM's wrapper names its first two parameters the wrong way round.
         self.emit(self.tirx.AssertStmt(condition, StringImm("ValueError"), [StringImm(message)]))
 
-    def _known(self, extent: Extent) -> Extent:
+    def known(self, extent: Extent) -> Extent:
         """`pack` has no freed sizes, and finds its scratch as the tuned size lays it out."""
         return extent if self._symbols else usual(extent)
 
@@ -212,11 +212,11 @@ class Function(VectorEmitter):
             tensor, buffer = self._tensors[name]
             return self.view(buffer, dtype or tensor.dtype, name=name)
         region = self.frame.regions[name]
-        start = self._known(region.start)
+        start = self.known(region.start)
         if region.area == "private":
             thread = self.thread if thread is None else thread
-            start += self._known(self.frame.used["shared"])
-            start += thread * self._known(self.frame.thread_bytes)
+            start += self.known(self.frame.used["shared"])
+            start += thread * self.known(self.frame.thread_bytes)
         buffer = self._packed if region.area == "packed" else self._scratch
         return self.view(buffer, dtype or region.dtype, start, name)
 
