@@ -18,11 +18,11 @@ from tunecli.core.settings import Settings
 from tunecli.core.tensors import Signature
 from tunecli.graph.graph import Constant, Graph
 from tunecli.graph.placement import Ability, Placement
-from tunecli.measure.local import open_pool
 from tunecli.measure.pool import LocalPool
 from tunecli.models import cuda_linking, linking
 from tunecli.models.cache import digest, open_cache
 from tunecli.models.linking import Entry, Order, Wish, choose
+from tunecli.models.workers import borrowed_pool
 from tunecli.runtime.kernel import Kernel
 from tunecli.runtime.library import open_x86_module
 
@@ -57,12 +57,12 @@ class Compiler:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self._closing.close()
+    def __exit__(self, *error: Any) -> None:
+        self._closing.__exit__(*error)
 
     @cached_property
     def pool(self) -> LocalPool:
-        return self._closing.enter_context(open_pool(self.settings))
+        return self._closing.enter_context(borrowed_pool(self.settings))
 
     def build(self, graph: Graph, chosen: Mapping[str, Candidate] | None = None) -> Built:
         """`chosen` has candidates by their workloads' keys. Other nodes get their defaults."""

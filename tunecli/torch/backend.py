@@ -180,7 +180,7 @@ class _ByShape:
         if any(_depends_on_data(node) for node in module.graph.nodes):
             return module.forward
         translation = Translation(module.graph, self._values(args), self._weights, self._trained)
-        if self._sizes and not self._functions:
+        if self._sizes and not self._functions and translation.device.type == "cpu":
             translation = self._for_any_size(translation, args)
         if options.observer:
             options.observer(translation)

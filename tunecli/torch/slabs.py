@@ -39,4 +39,4 @@ def convolution(
 def _empty_like(part: Any, count: int) -> Any:
     """With `count` rows, and the same order of axes in memory."""
     shape = [*part.shape[:2], count, *part.shape[3:]]
-    return torch.empty_permuted(shape, part.dim_order(), dtype=part.dtype, device="cpu")
+    return torch.empty_permuted(shape, part.dim_order(), dtype=part.dtype, device=part.device)
