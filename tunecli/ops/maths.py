@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
+from tunecli.core.sizes import Symbolic
 from tunecli.core.tensors import is_integer
 
 Expr = Any
@@ -148,6 +149,8 @@ class Maths:
     def cast(self, value: Expr, dtype: str) -> Expr:
         if isinstance(value, int | float):
             return self.number(value, dtype)
+        if isinstance(value, Symbolic):
+            value = Symbolic.lowered(value)
         if type_of(value) == dtype:
             return value
         if "bfloat16" in (dtype, type_of(value)):  # TVM converts it to and from float32 alone

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, WithJsonSchema
+from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
 from tunecli.core.sizes import Extent, Symbol
 from tunecli.ops.base import KeyProblem, Op
@@ -28,14 +28,14 @@ Axes = Annotated[
     BeforeValidator(_axes),
     WithJsonSchema({"type": "array", "items": {"type": ["string", "integer"]}}),
 ]
-BY_LETTERS = "letters of layout whose sizes may differ from call to call, such as [N, W]"
-BY_NUMBERS = "numbers of the axes whose sizes may differ from call to call"
+_BY_LETTERS = "letters of layout whose sizes may differ from call to call, such as [N, W]"
+_BY_NUMBERS = "numbers of the axes whose sizes may differ from call to call"
 
 
 class Freeable(Op):
     """An operator whose shapes are the sizes to tune for, if `variable` names axes."""
 
-    variable: Axes | None = Field(None, description=BY_LETTERS)
+    variable: Axes | None = Field(None, description=_BY_LETTERS)
 
     @abstractmethod
     def tuned_sizes(self) -> dict[str, int]:
@@ -51,6 +51,10 @@ class Freeable(Op):
         fields = type(self).model_fields
         keys = {fields[name].alias or name: value for name, value in changed.items()}
         return self.model_validate(self.model_dump() | keys)
+
+    def tuned_for(self, sizes: Mapping[str, int]) -> Self:
+        """As `at`, but still variable."""
+        return self.unchecked(self.keys_at(self.tuned_sizes() | dict(sizes)))
 
     def works_at(self, name: str, size: int) -> bool:
         """If it does, it works at any larger size too."""
@@ -99,8 +103,8 @@ def axis_name(axis: str | int) -> str:
     return axis if isinstance(axis, str) else f"axis{axis}"
 
 
-class FreeInput(Freeable):
-    """Its freed axes are those of the key `input`: letters if it has a layout, else numbers."""
+class _FreeInput(Freeable):
+    """Its freed axes are those of the key `input`."""
 
     def _places(self) -> dict[str, int]:
         return {
@@ -117,3 +121,38 @@ class FreeInput(Freeable):
         for name, place in self._places().items():
             shape[place] = sizes[name]
         return {"input": tuple(shape)}
+
+
+class FreeImage(_FreeInput):
+    """By the letters of its `layout`."""
+
+    @model_validator(mode="after")
+    def _settle_variable(self) -> Self:
+        self._settle_letters(self.layout)  # type: ignore[attr-defined]
+        return self
+
+    def refuse_same_padding(self, letters: str, strides: Sequence[int]) -> None:
+        """It has become numbers, which with a stride hold for only some sizes."""
+        for letter, stride in zip(letters, strides, strict=True):
+            if stride > 1 and letter in (self.variable or ()):
+                raise KeyProblem(
+                    "padding",
+                    f"with a stride, this pads each size of the variable axis {letter} "
+                    "differently; give numbers",
+                )
+
+
+class FreeTensor(_FreeInput):
+    """By the numbers of its axes."""
+
+    variable: Axes | None = Field(None, description=_BY_NUMBERS)
+
+    @model_validator(mode="after")
+    def _settle_variable(self) -> Self:
+        self._settle_numbers(len(self.input))  # type: ignore[attr-defined]
+        return self
+
+    def refuse_variable_from(self, first: int, reason: str) -> None:
+        for axis in self.variable or ():
+            if int(axis) >= first:
+                raise KeyProblem("variable", f"axis {axis} cannot be variable: {reason}")

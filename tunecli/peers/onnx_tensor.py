@@ -26,7 +26,8 @@ def _concat(op: Concat, g: Graph) -> Sequence[Value]:
 @build.register
 def _slice(op: Slice, g: Graph) -> Sequence[Value]:
     before_all = np.iinfo("int64").min
-    rows = [(r.start, before_all if r.stop < 0 else r.stop, d, r.step) for d, r in op.walks()]
+    ranges = enumerate(walk.indices for walk in op.walks())
+    rows = [(r.start, before_all if r.stop < 0 else r.stop, d, r.step) for d, r in ranges]
     return [g.node("Slice", g.values["input"], *np.array(rows, "int64").T.copy())]
 
 

@@ -29,9 +29,9 @@ def _concat(op: Concat, t: Tensors) -> Call:
 @eager.register
 def _slice(op: Slice, t: Tensors) -> Call:
     """PyTorch's steps are positive, so a negative one is a slice and then a flip."""
-    rising = [taken if taken.step > 0 else taken[::-1] for _, taken in op.walks()]
+    rising = [walk.indices[:: 1 if walk.step > 0 else -1] for walk in op.walks()]
     view = t["input"][tuple(slice(r.start, r.stop, r.step) for r in rising)]
-    if flipped := [axis for axis, taken in op.walks() if taken.step < 0]:
+    if flipped := [walk.axis for walk in op.walks() if walk.step < 0]:
         return lambda: view.flip(flipped).contiguous()
     return partial(view.new_empty(op.out_shape).copy_, view)
 

@@ -32,6 +32,28 @@ CASES = [
 CASES += [
     "matmul, m: 40, n: 128, k: 32, bias: true, variable: M",
     "matmul, m: 9, n: 12, k: 7, batch: 2, transpose_a: true, constant_weights: false, variable: M",
+    "elementwise, inputs: [[2, 30, 3], [30, 1], [3]], expression: x0 * x1 + x2, variable: [0, 1]",
+    "elementwise, inputs: [[2, 5, 90], [5, 1]], expression: silu(x0 * x1), variable: [0, -1]",
+    "transpose, input: [2, 3, 50, 9], order: [0, 2, 3, 1], variable: [0, 2, 3]",
+    "transpose, input: [1, 70, 20], order: [0, 2, 1], dtype: uint8, variable: 1",
+    "slice, input: [8, 40, 30], start: [4, 2, -1], stop: [null, -1, 1], step: [1, 1, -2], "
+    "variable: [1, 2]",
+    "concat, inputs: [[2, 20, 3], [2, 20, 1]], axis: 2, variable: [0, 1]",
+    "concat, inputs: [[3, 20], [3, 50], [3, 1]], axis: 1, variable: [0, 1]",
+    "pad, input: [2, 4, 50], padding: [0, 1, [3, 5]], mode: reflect, variable: [1, 2]",
+    "pad, input: [9, 30, 5], padding: [1, [2, 0], 0], value: 2, dtype: bfloat16, variable: [0, 1]",
+    "instance_norm, layout: NHWC, input: [1, 12, 12, 3], epilogue: x * residual, variable: NHW",
+    "group_norm, layout: NCW, input: [2, 12, 100], groups: 3, variable: NW",
+    "layer_norm, input: [2, 9, 24], variable: [0, 1]",
+    "global_avg_pool, layout: NHWC, input: [1, 7, 7, 24], variable: NHW",
+    "reduce, input: [3, 4, 50], axes: [2], method: max, variable: [0, 2]",
+    "softmax, input: [9, 5], variable: 0",
+    "max_pool2d, layout: NCHW, input: [1, 2, 20, 20], kernel: 3, stride: 2, padding: 1, "
+    "ceil_mode: true, variable: NHW",
+    "avg_pool1d, layout: NWC, input: [1, 50, 12], kernel: 4, stride: 2, padding: 1, "
+    "count_include_pad: false, variable: NW",
+    "resize2d, layout: NCHW, input: [1, 2, 12, 20], scale: [2, 1.5], method: linear, variable: NHW",
+    "upsampling2d, layout: NHWC, input: [1, 6, 6, 24], scale: 2, variable: NHW",
 ]
 
 
@@ -49,7 +71,9 @@ def assert_right_at_every_size(op, built):
             assert uneven.fault(run(kernel, uneven.inputs, True, sized.outputs())[0]) is None, label
 
 
-@pytest.mark.parametrize("text", CASES, ids=range(len(CASES)))
+@pytest.mark.parametrize(
+    "text", CASES, ids=lambda text: f"{CASES.index(text)}-{text.split(',')[0]}"
+)
 def test_every_template_that_applies_is_right_at_every_size(text):
     op = operator(f"op: {text}")
     assert_right_at_every_size(op, list(kernels(op)))

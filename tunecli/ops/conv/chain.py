@@ -17,7 +17,7 @@ from tunecli.ops.conv.layer import Layer, View
 from tunecli.ops.conv.weighted import Weighted
 from tunecli.ops.fields import Layout, Sizes
 from tunecli.ops.formula import Formula
-from tunecli.ops.variable import FreeInput
+from tunecli.ops.variable import FreeImage
 
 MAX_LAYERS = 16
 _OF_THE_CHAIN = {"layout", "input", "dtype", "weight_dtype", "out_dtype", "constant_weights"}
@@ -32,7 +32,7 @@ class LayerProblem(KeyProblem):
         self.index, self.cause = index, cause
 
 
-class Chain(FreeInput, Weighted):
+class Chain(FreeImage, Weighted):
     """Convolutions in a row. Layer i has the tensors weight<i> and bias<i>."""
 
     names = ("conv_chain",)
@@ -70,7 +70,6 @@ class Chain(FreeInput, Weighted):
     def _settle_layers(self) -> Self:
         if is_integer(self.dtype):
             raise KeyProblem("dtype", "a chain does not requantise; tune integer layers apart")
-        self._settle_letters(self.layout)
         last = self.convs[-1]
         for index, conv in enumerate(self.convs[:-1]):
             if conv.takes_residual:

@@ -19,23 +19,13 @@ from tunecli.ops.conv.reference import (
 from tunecli.ops.conv.shape import ConvShape, Grouped
 from tunecli.ops.conv.weighted import Finished
 from tunecli.ops.fields import Naturals, Size, per_axis
-from tunecli.ops.variable import FreeInput
+from tunecli.ops.variable import FreeImage
 
 
-class AnyConv(FreeInput, Finished, ConvShape):
+class AnyConv(FreeImage, Finished, ConvShape):
     def check_padding_mode(self) -> None:
-        for letter, stride in zip(self.letters, self.stride, strict=True):
-            if stride > 1 and not self.transposed and letter in (self.variable or ()):
-                raise KeyProblem(
-                    "padding",
-                    f"with a stride, {self.padding} pads each size of the variable axis {letter} "
-                    "differently; give numbers",
-                )
-
-    @model_validator(mode="after")
-    def _settle_variable(self) -> Self:
-        self._settle_letters(self.layout)
-        return self
+        if not self.transposed:
+            self.refuse_same_padding(self.letters, self.stride)
 
     def inputs(self) -> Sequence[Tensor]:
         return self._tensors(self.input, self.weight_shape, self.grouping()[1])

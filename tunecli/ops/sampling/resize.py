@@ -10,13 +10,15 @@ from typing import Annotated, Any, Literal, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from tunecli.core.sizes import usual
 from tunecli.core.tensors import is_integer
 from tunecli.ops.base import Arrays, KeyProblem
-from tunecli.ops.fields import Sizes, choice, per_axis
+from tunecli.ops.fields import Sizes, choice, per_axis, spatial_letters
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.sampling.interpolation import CUBIC_A, FAR, TAPS, Filter, Method, Tap
 from tunecli.ops.sampling.interpolation_reference import neighbours
 from tunecli.ops.shaped import Image, Positives
+from tunecli.ops.variable import FreeImage
 
 _Coordinates = Literal[
     "half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric", "half_pixel_symmetric"
@@ -59,13 +61,15 @@ class Axis:
         return [Tap(tap.index, tap.weight / total) for tap in taps]
 
 
-class Resampling(Image):
+class Resampling(FreeImage, Image):
     """A resize, however it is spelled."""
 
     method: Method = Field("nearest", description="integer tensors take only nearest")
 
     def scales(self) -> list[Fraction]:
-        return [Fraction(*pair) for pair in zip(self.out_size, self.in_size, strict=True)]
+        return [
+            Fraction(*map(usual, pair)) for pair in zip(self.out_size, self.in_size, strict=True)
+        ]
 
     def rules(self) -> tuple[str, Filter]:
         """The coordinate transform, and the filter."""
@@ -76,6 +80,20 @@ class Resampling(Image):
             raise KeyProblem("method", f"{self.dtype} takes only nearest; use a floating dtype")
         if not all(1 <= size <= FAR for size in self.in_size + self.out_size):
             raise KeyProblem(key, f"gives {list(self.out_size)}; sizes must be from 1 to 2^30")
+
+    def _check_variable(self) -> None:
+        """The samples must lie the same way at every size."""
+        mode, scales = self.rules()[0], getattr(self, "scale", None) or [None] * self.rank
+        for letter, scale in zip(spatial_letters(self.rank), scales, strict=True):
+            if letter not in (self.variable or ()):
+                continue
+            if scale is None:
+                raise KeyProblem("variable", f"to free {letter}, give scale in place of size")
+            if mode == "align_corners":
+                raise KeyProblem("variable", f"{mode} samples each size of {letter} differently")
+            steady = self.op.startswith("resize") and mode in ("half_pixel", "asymmetric")
+            if not steady and exact(scale).denominator != 1:
+                raise KeyProblem("variable", f"to free {letter} here, its scale must be whole")
 
     @cached_property
     def axes(self) -> tuple[Axis, ...]:
@@ -88,7 +106,7 @@ class Resampling(Image):
             if mode in ("align_corners", "asymmetric") or (mode, out) == ("pytorch_half_pixel", 1):
                 shift = Fraction(0)
             if mode == "half_pixel_symmetric":
-                shift += (size - out / scale) / 2
+                shift += (usual(size) - usual(out) / scale) / 2
             whole = step.denominator == shift.denominator == 1  # there is nothing to blend
             axes.append(
                 Axis(size, out, step, shift, Filter("nearest", self.wide) if whole else rule)
@@ -198,7 +216,8 @@ class Resize(Resampling):
         key = "size" if self.size is not None else "scale"
         self._settle(**{key: per_axis(key, getattr(self, key), self.rank)})
         self._check_sizes(key)
-        if self.scales() == super().scales():
+        self._check_variable()
+        if self.scales() == super().scales() and set(self.variable or ()) <= {"N"}:
             self._settle(size=self.out_size, scale=None)
         if self.method != "nearest":  # as in ONNX, whose models set these for every method
             self._settle(rounding="round_prefer_floor")
@@ -209,7 +228,7 @@ class Resize(Resampling):
     @property
     def out_size(self) -> tuple[int, ...]:
         return self.size or tuple(
-            math.floor(size * scale)
+            size * scale.numerator // scale.denominator
             for size, scale in zip(self.in_size, self.scales(), strict=True)
         )
 
@@ -242,11 +261,13 @@ class Upsampling(Resampling):
             coordinates=self.coordinates or ("asymmetric" if self.rank == 2 else "half_pixel"),
         )
         self._check_sizes("scale")
+        self._check_variable()
         return self
 
     @property
     def out_size(self) -> tuple[int, ...]:
-        return tuple(round(n * exact(s)) for n, s in zip(self.in_size, self.scale, strict=True))
+        pairs = zip(self.in_size, map(exact, self.scale), strict=True)
+        return tuple(n * s.numerator if s.denominator == 1 else round(n * s) for n, s in pairs)
 
     def rules(self) -> tuple[str, Filter]:
         return str(self.coordinates), Filter(self.method, self.wide, "floor")

@@ -1,6 +1,6 @@
 """Any formula of up to eight tensors, element by element."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any, Self
@@ -8,12 +8,14 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from tunecli.core.sizes import Extent
 from tunecli.core.tensors import is_integer, numpy_dtype
 from tunecli.ops.base import Arrays, KeyProblem, random_array
 from tunecli.ops.fields import FormulaText, check_formula
 from tunecli.ops.formula_doubts import FRAGILE, with_doubts
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.tensor.several import Several, Shapes
+from tunecli.ops.variable import axis_name
 
 MAX_INPUTS = 8
 
@@ -21,7 +23,8 @@ MAX_INPUTS = 8
 class Expression(Several):
     """A formula of each element, with inputs broadcast as in NumPy.
 
-    Tensors: `x0`, `x1` and so on, `output`.
+    Tensors: `x0`, `x1` and so on, `output`. Along a `variable` axis, the inputs that have the
+    output's size there take each call's, and the others are broadcast. So tune for a size above 1.
     """
 
     names = ("elementwise",)
@@ -48,7 +51,22 @@ class Expression(Several):
 
     @cached_property
     def out_shape(self) -> tuple[int, ...]:
-        return tuple(max(sizes) for sizes in reversed(self._sizes_from_last()))
+        return tuple(
+            next((size for size in sizes if size != 1), 1)
+            for sizes in reversed(self._sizes_from_last())
+        )
+
+    def tuned_sizes(self) -> dict[str, int]:
+        return {axis_name(axis): self.out_shape[int(axis)] for axis in self.variable or ()}
+
+    def keys_at(self, sizes: Mapping[str, Extent]) -> dict[str, Any]:
+        def resized(shape: tuple[int, ...]) -> tuple[Extent, ...]:
+            axes = enumerate(shape, len(self.out_shape) - len(shape))
+            return tuple(
+                sizes.get(axis_name(d), n) if n == self.out_shape[d] else n for d, n in axes
+            )
+
+        return {"shapes": tuple(map(resized, self.shapes))}
 
     def flops(self) -> int:
         return max(1, self.expression.cost) * self.outputs()[0].size

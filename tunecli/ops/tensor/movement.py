@@ -14,6 +14,7 @@ from tunecli.ops.conv.shape import Padding
 from tunecli.ops.fields import Sizes, Whole, choice, listed, sides
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.shaped import Shaped
+from tunecli.ops.variable import FreeTensor
 
 _Mode = Literal["constant", "reflect", "symmetric", "edge", "wrap"]
 Bounds = Annotated[tuple[Whole | None, ...], BeforeValidator(listed)]
@@ -98,7 +99,7 @@ class Movement(Shaped):
         return [te.compute(self.out_shape, value, "output")]
 
 
-class Pad(Movement):
+class Pad(FreeTensor, Movement):
     """NumPy's pad and ONNX's Pad, of any rank. Tensors: `input`, `output`.
 
     Unsupported from ONNX: `negative` padding, which crops.

@@ -16,6 +16,7 @@ from tunecli.ops.formula_doubts import with_doubts
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.shaped import AnyImage, Floating, Shaped
 from tunecli.ops.tensor.reduction import checked_axis, combined
+from tunecli.ops.variable import FreeImage, FreeTensor
 
 Reader = Callable[..., Expr]  # of a value in TE, at an index of the input
 
@@ -134,7 +135,7 @@ class Norm(Shaped):
         return mean, average("squares", square)
 
 
-class ChannelNorm(Norm, AnyImage):
+class ChannelNorm(FreeImage, Norm, AnyImage):
     layout: Layout = Field(description="of the input and the output")
     input: Sizes = Field(description="the input's shape, in the order of layout")
 
@@ -233,7 +234,7 @@ class BatchNorm(ChannelNorm):
         return reader("mean"), reader("variance")
 
 
-class LayerNorm(Norm):
+class LayerNorm(FreeTensor, Norm):
     """Normalises along the axes from `axis` to the last, whose shape the constants have.
 
     Tensors: `input`, `weight`, `bias`, `output`. rms_norm divides by the root of the mean square:
@@ -247,6 +248,7 @@ class LayerNorm(Norm):
     @model_validator(mode="after")
     def _settle_axis(self) -> Self:
         self._settle(axis=checked_axis("axis", self.axis, rank := len(self.input)) - rank)
+        self.refuse_variable_from(rank + self.axis, "the constants have its size")
         return self
 
     @property

@@ -9,6 +9,7 @@ from typing import Any, Self
 import numpy as np
 from pydantic import Field, model_validator
 
+from tunecli.core.sizes import larger, smaller
 from tunecli.core.tensors import Tensor, is_integer
 from tunecli.ops.base import Arrays, KeyProblem, random_array
 from tunecli.ops.conv.definition import input_of
@@ -18,6 +19,7 @@ from tunecli.ops.conv.shape import Padding
 from tunecli.ops.fields import Sizes, per_axis, sides, spatial_letters
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.shaped import Floating, Image
+from tunecli.ops.variable import FreeImage
 
 LONGEST_NARROW_SUM = 128  # terms; more are added in float64
 
@@ -41,6 +43,8 @@ class Pooling(Image):
                 (total // 2, total - total // 2)[:: -1 if self.padding == "same_lower" else 1]
             )
         named = isinstance(self.padding, str)
+        if named and self.padding != "valid" and isinstance(self, FreeImage):
+            self.refuse_same_padding(spatial_letters(self.rank), self.stride or ())
         self._settle(padding=tuple(pairs) if named else sides(self.padding, self.rank))
         for letter, w in zip(spatial_letters(self.rank), self.windows, strict=True):
             if w.out < 1:
@@ -61,7 +65,8 @@ class Pooling(Image):
         for d, (size, reach, stride) in enumerate(self._spans()):
             before, after = map(int, self.padding[d])
             out = (size + before + after - reach + (stride - 1) * self.ceil_mode) // stride + 1
-            out -= self.ceil_mode and (out - 1) * stride >= size + before
+            if self.ceil_mode:  # but no window starts in the padding at the end
+                out = larger(out - 1, smaller(out, (size + before + stride - 1) // stride))
             found.append(Window(size, out, self.kernel[d], stride, self.dilation[d], before))
         return tuple(found)
 
@@ -111,7 +116,7 @@ class Pooling(Image):
         return [in_layout(best, self.layout), in_layout(index, self.layout)]
 
 
-class MaxPool(Pooling):
+class MaxPool(FreeImage, Pooling):
     """PyTorch's max pools and ONNX's MaxPool. Tensors: `input`, `output`, `indices` (int64).
 
     An index is flat within its own image and channel (in 2-D, y × width + x), as in PyTorch: that
@@ -163,7 +168,7 @@ class MaxPool(Pooling):
         return [output, indices][: 1 + self.return_indices]
 
 
-class AveragePool(Pooling):
+class AveragePool(FreeImage, Pooling):
     """PyTorch's average pools and ONNX's AveragePool. Tensors: `input`, `output`.
 
     What a window of `ceil_mode` holds beyond the padding never counts.
@@ -216,7 +221,7 @@ def taps_within(m: Maths, w: Window, out: Expr, low: int, high: int) -> tuple[Ex
     """The range of an output's taps that fall from `low` up to `high`. `out` is an expression."""
     start = out * w.stride - w.before
     first = m.tirx.max(-((start - low) // w.dilation), 0) if -w.before < low else 0
-    if w.size + w.after <= high:
+    if (w.size + w.after <= high) is True:
         return first, w.kernel
     return first, m.tirx.min(-((start - high) // w.dilation), w.kernel)
 

@@ -3,32 +3,62 @@
 import itertools
 import math
 from abc import abstractmethod
-from collections.abc import Sequence
-from typing import Annotated, Any, Self
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, NamedTuple, Self
 
 import numpy as np
 from pydantic import BeforeValidator, Field, model_validator
 
+from tunecli.core.sizes import Extent, larger, smaller
 from tunecli.ops.base import Arrays, KeyProblem
 from tunecli.ops.fields import Whole, listed
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.shaped import Shaped
 from tunecli.ops.tensor.movement import Bounds, settled_slices
 from tunecli.ops.tensor.several import Several, Shapes
+from tunecli.ops.variable import FreeTensor, axis_name
 
 MAX_PARTS = 64
 
 
-class Strided(Shaped):
+class Walk(NamedTuple):
+    """The indices that one axis of the output takes from an axis of the input."""
+
+    axis: int
+    start: Extent
+    step: int
+    length: Extent
+
+    @property
+    def indices(self) -> range:
+        return range(self.start, self.start + self.length * self.step, self.step)
+
+
+def _sliced(axis: int, size: Extent, start: int | None, stop: int | None, step: int) -> Walk:
+    """By Python's rules, for a symbolic size too."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def placed(bound: int | None, default: Extent) -> Extent:
+        if bound is None:
+            return default
+        return larger(size + bound, low) if bound < 0 else smaller(bound, high)
+
+    first, last = (low, high) if step > 0 else (high, low)
+    first, last = placed(start, first), placed(stop, last)
+    span = last - first if step > 0 else first - last
+    return Walk(axis, first, step, (span + abs(step) - 1) // abs(step))
+
+
+class Strided(FreeTensor, Shaped):
     """Each axis of the output walks along one axis of the input, in equal steps."""
 
     @abstractmethod
-    def walks(self) -> list[tuple[int, range]]:
-        """For each axis of the output: the input's axis, and the indices taken from it."""
+    def walks(self) -> list[Walk]:
+        """For each axis of the output."""
 
     @property
     def out_shape(self) -> tuple[int, ...]:
-        return tuple(len(indices) for _, indices in self.walks())
+        return tuple(walk.length for walk in self.walks())
 
     def default_tolerance(self) -> float:
         return 0.0
@@ -41,7 +71,7 @@ class Strided(Shaped):
 
         def value(*at: Expr) -> Expr:
             pairs = zip(self.walks(), at, strict=True)
-            index = {axis: i * taken.step + taken.start for (axis, taken), i in pairs}
+            index = {walk.axis: i * walk.step + walk.start for walk, i in pairs}
             return tensors["input"][tuple(index[axis] for axis in range(len(index)))]
 
         return [te.compute(self.out_shape, value, "output")]
@@ -59,14 +89,24 @@ class Slice(Strided):
     @model_validator(mode="after")
     def _settle_slices(self) -> Self:
         given = {"start": self.start, "stop": self.stop, "step": self.step}
-        self._settle(**settled_slices(self.input, given))
+        settled = {key: list(values) for key, values in settled_slices(self.input, given).items()}
+        for axis in map(int, self.variable or ()):  # as given, since -1 depends on the size
+            start, stop, step = ((*values[axis:], None)[0] for values in given.values())
+            backwards = (step or 1) < 0
+            if None not in (start, stop) and (start < 0) != backwards and (stop < 0) == backwards:
+                raise KeyProblem("variable", f"the slice of axis {axis} is empty at large sizes")
+            start = None if start == -backwards else start
+            for values, value in zip(settled.values(), (start, stop, step or 1), strict=True):
+                values[axis] = value
+        self._settle(**{key: tuple(values) for key, values in settled.items()})
         return self
 
     def _slices(self) -> tuple[slice, ...]:
         return tuple(map(slice, self.start, self.stop, self.step))
 
-    def walks(self) -> list[tuple[int, range]]:
-        return [(d, range(self.input[d])[part]) for d, part in enumerate(self._slices())]
+    def walks(self) -> list[Walk]:
+        axes = zip(self.input, self._slices(), strict=True)
+        return [_sliced(d, n, s.start, s.stop, s.step) for d, (n, s) in enumerate(axes)]
 
     def reference(self, arrays: Arrays) -> Sequence[np.ndarray]:
         return [arrays["input"][self._slices()]]
@@ -90,15 +130,18 @@ class Transpose(Strided):
         self._settle(order=order)
         return self
 
-    def walks(self) -> list[tuple[int, range]]:
-        return [(axis, range(self.input[axis])) for axis in self.order]
+    def walks(self) -> list[Walk]:
+        return [Walk(axis, 0, 1, self.input[axis]) for axis in self.order]
 
     def reference(self, arrays: Arrays) -> Sequence[np.ndarray]:
         return [arrays["input"].transpose(self.order)]
 
 
 class Concat(Several):
-    """The inputs side by side along one axis. Tensors: `x0`, `x1` and so on, `output`."""
+    """The inputs side by side along one axis. Tensors: `x0`, `x1` and so on, `output`.
+
+    If `axis` itself is `variable`, each input has a size of its own along it.
+    """
 
     names = ("concat",)
 
@@ -132,6 +175,20 @@ class Concat(Several):
     @property
     def out_shape(self) -> tuple[int, ...]:
         return self._along(self.shapes[0], sum(shape[self.axis] for shape in self.shapes))
+
+    def _symbol(self, index: int, axis: int) -> str:
+        return axis_name(axis) + (f"_of_x{index}" if axis == self.axis else "")
+
+    def tuned_sizes(self) -> dict[str, int]:
+        pairs = itertools.product(enumerate(self.shapes), map(int, self.variable or ()))
+        return {self._symbol(index, axis): shape[axis] for (index, shape), axis in pairs}
+
+    def keys_at(self, sizes: Mapping[str, Extent]) -> dict[str, Any]:
+        shapes = (
+            tuple(sizes.get(self._symbol(index, axis), n) for axis, n in enumerate(shape))
+            for index, shape in enumerate(self.shapes)
+        )
+        return {"shapes": tuple(shapes)}
 
     @property
     def rows(self) -> int:

@@ -11,6 +11,7 @@ from tunecli.ops.base import Arrays, KeyProblem, random_array
 from tunecli.ops.fields import Layout, Sizes, Whole, choice, listed
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.shaped import AnyImage, Floating, Shaped
+from tunecli.ops.variable import FreeImage, FreeTensor
 
 _Method = Literal["mean", "sum", "max", "min"]
 _LONGEST_STAGE = 1024  # terms; a longer axis is combined in two stages, which more threads share
@@ -106,7 +107,7 @@ class Reduction(Shaped):
         return [te.compute(self.out_shape, output, "output")]
 
 
-class Reduce(Reduction):
+class Reduce(FreeTensor, Reduction):
     """The mean, sum, maximum or minimum along some axes. Tensors: `input`, `output`.
 
     The output keeps those axes, with size 1. Sums are taken in float64. A NaN gives a NaN.
@@ -125,6 +126,7 @@ class Reduce(Reduction):
         if len(set(axes)) < len(axes):
             raise KeyProblem("axes", "names an axis twice")
         self._settle(axes=tuple(axes))
+        self.refuse_variable_from(axes[-1] + 1, "it comes after the reduced axes")
         return self
 
     @property
@@ -136,7 +138,7 @@ class Reduce(Reduction):
         return self.method
 
 
-class GlobalPool(Reduction, AnyImage):
+class GlobalPool(FreeImage, Reduction, AnyImage):
     """`reduce` along all the spatial axes, by the mean or the maximum."""
 
     names = ("global_avg_pool", "global_max_pool")
@@ -153,7 +155,7 @@ class GlobalPool(Reduction, AnyImage):
         return "mean" if self.op == "global_avg_pool" else "max"
 
 
-class Softmax(Shaped):
+class Softmax(FreeTensor, Shaped):
     """eˣ over its sum along an axis, or the logarithm of that. Tensors: `input`, `output`.
 
     As in PyTorch, an input of -inf gives 0 (with `log`, -inf). A line that holds a NaN or +inf,
@@ -169,6 +171,7 @@ class Softmax(Shaped):
     @model_validator(mode="after")
     def _settle_axis(self) -> Self:
         self._settle(axis=checked_axis("axis", self.axis, rank := len(self.input)) - rank)
+        self.refuse_variable_from(rank + self.axis, "only those before axis can be")
         return self
 
     def flops(self) -> int:

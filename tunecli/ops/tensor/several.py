@@ -1,15 +1,15 @@
 """What operators on a list of tensors share: the key `inputs`, and the names x0, x1 and so on."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from tunecli.core.tensors import Tensor
-from tunecli.ops.base import Op
 from tunecli.ops.conv.layer import sum_dtype
 from tunecli.ops.fields import Dtype, Sizes, listed
 from tunecli.ops.shaped import MAX_RANK
+from tunecli.ops.variable import Axes, Freeable
 
 
 def _shapes(value: Any) -> Any:
@@ -25,9 +25,17 @@ Shapes = Annotated[
 ]
 
 
-class Several(Op):
+class Several(Freeable):
     shapes: Shapes = Field(alias="inputs")  # `inputs` is the name of a method too
     dtype: Dtype = Field("float32", description="of every tensor")
+    variable: Axes | None = Field(
+        None, description="numbers of the output's axes whose sizes may differ from call to call"
+    )
+
+    @model_validator(mode="after")
+    def _settle_variable(self) -> Self:
+        self._settle_numbers(max(map(len, self.shapes)))
+        return self
 
     @property
     def wide(self) -> str:

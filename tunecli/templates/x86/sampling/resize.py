@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import larger
 from tunecli.core.space import Config, Space
 from tunecli.ops.sampling.interpolation import Tap, corners
 from tunecli.ops.sampling.resize import Resampling
@@ -34,6 +35,10 @@ _PERMUTES = {64: "llvm.x86.avx512.permvar.sf.512", 32: "llvm.x86.avx2.permps"}
 _MOST_WINDOWS = 8  # vectors loaded for one permute
 
 
+def _int32(f: Function, size: Expr) -> Expr:
+    return size if isinstance(size, int) else f.cast(f.index(size), "int32")
+
+
 class Resizer(Stream):
     def __init__(self, op: Resampling, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
@@ -46,7 +51,9 @@ class Resizer(Stream):
         pixels = self.width // run if self.width % run == 0 else (self.width - 2) // run + 2
         span = (math.ceil(self.across.step * (pixels - 1)) + 1) * run
         self.windows, together = (
-            ceil_div(min(n, self.source_length), self.width)
+            ceil_div(
+                min(n, self.source_length) if isinstance(self.source_length, int) else n, self.width
+            )
             for n in (span, span + (self.across.count - 1) * run)
         )
         self.loads = 1 if together == self.windows else self.across.count  # sets of windows
@@ -142,7 +149,7 @@ class Resizer(Stream):
         """As [tap, output]."""
         axis, width = self.op.axes[d], self.width
         with f.loop(ceil_div(axis.out, width)) as vector:
-            outs = f.min(counting(f, vector * width, width), axis.out - 1)
+            outs = f.min(counting(f, vector * width, width), _int32(f, axis.out - 1))
             for number, tap in enumerate(axis.taps(VectorMaths(f), outs)):
                 at = number * round_up(axis.out, width) + vector * width
                 f.store(f.memory(f"indices{d}"), at, tap.index)
@@ -163,15 +170,17 @@ class Resizer(Stream):
 
     def _place(self, f: Function, vector: Expr) -> Expr:
         """The last vector of a line overlaps the one before it."""
-        last = max(self.length - self.width, 0)
+        last = larger(self.length - self.width, 0)
         return f.min(vector * self.width, last) if self.length % self.width else vector * self.width
 
     def _tabulate_lanes(self, f: Function, d: int) -> None:
         """As [vector, tap, lane], with the indices counted from the start of the tap's windows."""
         width, run = self.width, self.run_length
-        latest = max(self.source_length - self.windows * width, 0)
+        latest = _int32(f, larger(self.source_length - self.windows * width, 0))
         with f.loop(self.vectors) as vector:
-            elements = f.let(f.min(counting(f, self._place(f, vector), width), self.length - 1))
+            elements = f.let(
+                f.min(counting(f, self._place(f, vector), width), _int32(f, self.length - 1))
+            )
             for number, tap in enumerate(self.across.taps(VectorMaths(f), f.div(elements, run))):
                 if number < self.loads:
                     start = f.let(f.min(f.shuffle([tap.index], [0]) * run, latest))
@@ -230,3 +239,4 @@ class Resizer(Stream):
 class ResizeTemplate(Streaming):
     name, step = "x86.resize", Resizer
     computes, purpose = Resampling, "resizes"
+    variable = True

@@ -17,6 +17,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import Extent, usual
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.tensor.expression import Expression
@@ -24,6 +25,7 @@ from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 from tunecli.templates.x86.emit.copying import power_of_two
 from tunecli.templates.x86.emit.frame import Function
 from tunecli.templates.x86.emit.maths import VectorMaths
+from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.streams import Stream, Streaming, add_prefetch, planes
 
 _MOST_VECTORS = 4  # in a tile
@@ -48,7 +50,7 @@ class Broadcast(Stream):
         self.shapes = _merged_shapes(op)
         shape, most = self.shapes["output"], _MOST_VECTORS * self.width
         self.axis = len(shape) - 1  # of the lines
-        while self.axis and math.prod(shape[self.axis :]) <= most:
+        while self.axis and (math.prod(shape[self.axis :]) <= most) is True:
             self.axis -= 1
         self.outer, self.length = shape[: self.axis], shape[self.axis]
         self.pixel = math.prod(shape[self.axis + 1 :])
@@ -71,7 +73,7 @@ class Broadcast(Stream):
 
     @property
     def _long(self) -> bool:
-        return not self.outer or self.length * self.pixel > _LONG_LINE
+        return not self.outer or usual(self.length) * self.pixel > _LONG_LINE
 
     def _lines(self, f: Function) -> Iterator[tuple[list[Expr], Expr, Expr]]:
         """This thread's lines, each with the range of its tiles."""
@@ -85,7 +87,7 @@ class Broadcast(Stream):
                 yield [*plane, line], 0, tiles
 
     def work(self, f: Function) -> None:
-        whole, rest = divmod(self.length, self.tile)
+        whole, rest = self.length // self.tile, self.length % self.tile
         memories = {name: f.memory(name) for name in self.shapes}
         for at, first, last in self._lines(f):
             lines = {name: self._line(f, memories[name], name, at) for name in self.shapes}
@@ -93,7 +95,24 @@ class Broadcast(Stream):
                 self._tiles(f, lines, first, f.min(last, whole), self.tile)
             if rest:
                 with f.when(f.all(first <= whole, last > whole)):
-                    self._tiles(f, lines, whole, whole + 1, rest)
+                    self._last_tile(f, self._moved(lines, whole * self.tile), rest)
+
+    def _last_tile(self, f: Function, lines: dict[str, Memory], pixels: Extent) -> None:
+        """Of a variable line, it goes a pixel at a time, or as masked vectors."""
+        if isinstance(pixels, int):
+            self._tiles(f, lines, 0, 1, pixels)
+        elif self.pixel > 1:
+            self._tiles(f, lines, 0, pixels, 1)
+        else:
+            self._tiles(f, lines, 0, ceil_div(pixels, self.width), self.width, pixels)
+
+    def _moved(self, lines: dict[str, Memory], pixels: Expr) -> dict[str, Memory]:
+        return {name: line + pixels * self._pitch(name) for name, line in lines.items()}
+
+    def _pitch(self, name: str) -> int:
+        """From one pixel of a line to the next."""
+        line, *pixel = self.shapes[name][self.axis :]
+        return 0 if line == 1 else math.prod(pixel)
 
     def _line(self, f: Function, memory: Memory, name: str, at: Sequence[Expr]) -> Memory:
         shape = self.shapes[name]
@@ -101,26 +120,34 @@ class Broadcast(Stream):
         return memory + f.let(ravel(own, shape[: self.axis]) * math.prod(shape[self.axis :]))
 
     def _tiles(
-        self, f: Function, lines: dict[str, Memory], first: Expr, last: Expr, pixels: int
+        self,
+        f: Function,
+        lines: dict[str, Memory],
+        first: Expr,
+        last: Expr,
+        pixels: int,
+        end: Expr = None,
     ) -> None:
+        """A range of tiles of so many pixels. What lies from `end` on is masked."""
         m, names = VectorMaths(f), self.op.expression.names
-        moving = [name for name in lines if self.shapes[name][self.axis] != 1]
-        values = {n: self._read(f, lines[n], n, pixels) for n in names if n not in moving}
+        values = {n: self._read(f, lines[n], n, pixels) for n in names if not self._pitch(n)}
         with f.loop(first, last, name="tile") as tile:
-            here = dict(lines)
-            for name in moving:
-                step = self.tile * math.prod(self.shapes[name][self.axis + 1 :])
-                here[name] += tile * step
-                self.fetch(f, here[name], step, out=name == "output")
-            values |= {n: self._read(f, here[n], n, pixels) for n in names if n in moving}
+            here = self._moved(lines, tile * pixels)
+            lanes = None if end is None else Lanes(pixels, end - tile * pixels)
+            for name in filter(self._pitch, lines):
+                self.fetch(f, here[name], pixels * self._pitch(name), out=name == "output")
+            values |= {n: self._read(f, here[n], n, pixels, lanes) for n in names if self._pitch(n)}
             result = self.op.expression.emit(m, values or {"x0": m.number(0, self.op.wide)})
-            f.store(here["output"], 0, *m.spread(result, lanes=pixels * self.pixel))
+            f.store(here["output"], 0, m.spread(result, lanes=pixels * self.pixel)[0], lanes)
 
-    def _read(self, f: Function, memory: Memory, name: str, pixels: int) -> Expr:
+    def _read(
+        self, f: Function, memory: Memory, name: str, pixels: int, masked: Lanes | None = None
+    ) -> Expr:
         """An input's values for a tile, in the output's order. A lone one stays a scalar."""
         line, *pixel = self.shapes[name][self.axis :]
         own = [1 if line == 1 else pixels, *pixel]
-        value = f.let(f.load(memory, 0, count := math.prod(own)))
+        count = math.prod(own)
+        value = f.let(f.load(memory, 0, masked or count))
         if count in (1, pixels * self.pixel):
             return value
         tile = [pixels, *self.shapes["output"][self.axis + 1 :]]
@@ -131,4 +158,5 @@ class Broadcast(Stream):
 class BroadcastTemplate(Streaming):
     name, step = "x86.formula", Broadcast
     computes, purpose = Expression, "elementwise"
+    variable = True
     in_place = True

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tunecli.core.sizes import larger, maybe, usual
 from tunecli.templates.tir import Expr, Memory, ceil_div, lane_count, round_up
 from tunecli.templates.x86.emit.frame import Function
 from tunecli.templates.x86.emit.vector import Lanes
@@ -34,7 +35,7 @@ class Columns:
     def fold(self) -> int:
         """The pixels in a row."""
         fold = self.width // math.gcd(self.width, self.channels)
-        pays = fold * self.channels <= _LONGEST_FOLDED and self.pixels >= 4 * fold
+        pays = fold * self.channels <= _LONGEST_FOLDED and usual(self.pixels) >= 4 * fold
         return fold if self.dense and (pays or self.channels == 1) else 1
 
     @property
@@ -58,7 +59,7 @@ class Columns:
 
     def pieces(self, threads: int) -> int:
         """Into how many the rows are best cut for threads to share. Each has its own totals."""
-        most = min(self.rows // 16, self.rows * self.length // _LEAST_PIECE)
+        most = min(usual(self.rows) // 16, usual(self.rows) * self.length // _LEAST_PIECE)
         return max(1, min(most - most % threads, _PIECES_A_THREAD * threads))
 
     def piece(self, f: Function, piece: Expr, pieces: int) -> tuple[Expr, Expr]:
@@ -84,7 +85,7 @@ class Columns:
         `pitch` is the distance between two pixels.
         """
         step, (first, last) = self.fold * pitch, self.piece(f, *part)
-        strip = max(4, _STRIP // self.length) if self.length > self.width else self.rows
+        strip = max(4, _STRIP // self.length) if self.length > self.width else larger(self.rows, 1)
         ahead = step * (strip if self.length > self.width else ceil_div(_AHEAD, step))
 
         def add(count: int, top: Expr, bottom: Expr) -> None:
@@ -132,18 +133,28 @@ class Columns:
                 f.write(totals, c, join(f.let(f.read(totals, c)), other))
 
 
+def reciprocal(f: Function, count: Expr, dtype: str) -> Expr:
+    """Of a size, which may be variable."""
+    if isinstance(count, int):
+        return f.const(1 / count, dtype)
+    return f.let(f.const(1, dtype) / f.cast(f.index(count), dtype))
+
+
 def blocks(f: Function, count: int, width: int) -> Iterator[tuple[Expr, Lanes]]:
     """Vectors that cover `count` elements once each. The last may be partly filled."""
-    if count >= width:
+    if maybe(count >= width):
         with f.loop(count // width, name="block") as block:
             yield block * width, Lanes(width, width)
     if count % width:
-        yield count - count % width, Lanes(width, count % width)
+        with f.when(count % width > 0):
+            yield count - count % width, Lanes(width, count % width)
 
 
 def first_lanes(f: Function, vector: Expr, count: int, others: Expr) -> Expr:
     """So many lanes of `vector`, and then those of `others`."""
     width = lane_count(vector)
+    if not isinstance(count, int):
+        return f.select(f.mask(Lanes(width, count)), vector, others)
     if count >= width:
         return vector
     return f.shuffle([vector, others], [i + width * (i >= count) for i in range(width)])
@@ -176,6 +187,11 @@ def write_lines(
         for out, vector in zip(outs, vectors, strict=True):
             f.store(out, at, vector)
 
+    if not isinstance(count, int):  # it may be shorter than a vector
+        for at, lanes in blocks(f, count, width):
+            for out, vector in zip(outs, computed(at, lanes), strict=True):
+                f.store(out, at, vector, lanes)
+        return
     width = min(width, 1 << count.bit_length() - 1)
     narrow = 1 << max(count % width - 1, 0).bit_length()
     last = computed(count - narrow, Lanes(narrow, narrow)) if count % width else None

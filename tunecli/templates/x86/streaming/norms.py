@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import usual
 from tunecli.core.space import Config, Space
 from tunecli.ops.tensor.norms import BatchNorm, ChannelNorm, LayerNorm, Norm
 from tunecli.templates.base import Program
@@ -18,6 +19,7 @@ from tunecli.templates.x86.streaming.columns import (
     blocks,
     first_lanes,
     halved,
+    reciprocal,
     write_lines,
 )
 from tunecli.templates.x86.streaming.streams import Stream, Streaming
@@ -79,15 +81,17 @@ class Images(Normalising):
     def __init__(self, op: Norm, cpu: Cpu, config: Config) -> None:
         self.planes, self.group, channels = 1, 1, 1
         if isinstance(op, ChannelNorm):
+            self.units = op.input[0]
             self.pixels, self.group = math.prod(op.in_size), op.group_size
             if op.channels_last or self.pixels == 1:
                 channels = op.channels
             else:
                 self.planes = self.group
+                self.units *= op.channels // self.group
         else:
+            self.units = math.prod(op.input[: op.parameter_axes.start])
             self.pixels = math.prod(op.parameter_shape)
         super().__init__(op, cpu, config, channels)
-        self.units = math.prod(op.input) // (self.planes * self.pixels * channels)
         self.split = config.get("split", False)
         self.fixed = isinstance(op, BatchNorm)  # its tables are made once, from constants
         self.by_element = isinstance(op, LayerNorm)  # and not by channel, are its constants
@@ -180,7 +184,7 @@ class Images(Normalising):
                     self.apply(f, unit * self.planes + plane, 0)
             return
         # What was read last is still in the cache. A small tensor is, whole, and near its core.
-        backwards = self.op.inputs()[0].nbytes > self.cpu.l3_bytes / 4 and not self.fixed
+        backwards = usual(self.op.inputs()[0].nbytes) > self.cpu.l3_bytes / 4 and not self.fixed
         with f.each([self.items()]) as (item,):
             item = self.items() - 1 - item if backwards else item
             self.apply(f, *f.unravel(item, [self.units * self.planes, self.pieces]))
@@ -247,7 +251,7 @@ class Images(Normalising):
 
         def moments(image: Expr, c: Expr) -> tuple[Expr, Expr]:
             """One channel's mean and variance. Uncentred, they are 0 and the mean square."""
-            share = f.const(1 / self.pixels, "float64")
+            share = reciprocal(f, self.pixels, "float64")
             d, square = (f.let(f.read(t, c) * share) for t in self._totals(f, image, 0))
             if not self.op.centred:
                 return zero, square
@@ -421,6 +425,7 @@ def _affine(f: Function, x: Expr, weight: Expr, bias: Expr) -> Expr:
 class NormTemplate(Streaming):
     name, step, in_place = "x86.norm", Images, True
     computes, purpose = Norm, "normalisations"
+    variable = True
 
     def pitched(self, op: Norm) -> tuple[str, ...]:
         return ("input", "output") if isinstance(op, ChannelNorm) and op.channels_last else ()
@@ -428,6 +433,7 @@ class NormTemplate(Streaming):
     def build_pitched(
         self, op: Norm, target: Cpu, config: Config, pitches: Mapping[str, int]
     ) -> Program:
+        op = op.freed()
         step = Images(op, target, config)
         step.in_pitch, step.out_pitch = (pitches.get(t, step.channels) for t in ("input", "output"))
         return Frame(target, op.inputs(), op.outputs(), config["parallel"]).program([step])
@@ -436,3 +442,4 @@ class NormTemplate(Streaming):
 class LayerNormTemplate(Streaming):
     name, step, in_place = "x86.layer_norm", Lines, True
     computes, purpose = LayerNorm, "layer_norm and rms_norm"
+    variable = True

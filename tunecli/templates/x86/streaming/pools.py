@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import maybe, usual
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import is_integer
 from tunecli.ops.conv.layer import Window
@@ -35,8 +36,10 @@ class Pool(Stream):
         self.channels = op.channels if op.channels_last else 1
         self.images = op.input[0] * op.channels // self.channels
         most = max(1, (_LINE_ELEMENTS // self.channels - w.reach) // w.stride + 1)
-        self.spans = ceil_div(w.out, max(most, ceil_div(2 * w.reach, w.stride)))
-        self.span = ceil_div(w.out, self.spans)
+        self.span = max(most, ceil_div(2 * w.reach, w.stride))
+        self.spans = ceil_div(w.out, self.span)
+        if isinstance(w.out, int):
+            self.span = ceil_div(w.out, self.spans)
         self.held = (self.span - 1) * w.stride + w.reach  # pixels of the line
         # Where they are few channels, a vector has the outputs of several pixels.
         self.pixels = 1
@@ -73,12 +76,19 @@ class Pool(Stream):
     def work(self, f: Function) -> None:
         w, out_size = self.across, self.op.out_size
         with f.each([self.images, *out_size[:-1], self.spans]) as (n, *line, span):
-            first = f.let(f.min(span * self.span, w.out - self.span))  # the last span overlaps
+            if isinstance(w.out, int):  # the last span overlaps
+                first, count = f.let(f.min(span * self.span, w.out - self.span)), self.span
+            else:
+                first = f.let(f.index(span * self.span))
+                count = f.let(f.min(w.out - first, self.span))
             lines = [f.memory(name) for name in ["line", "line_indices"][: 1 + self.indexed]]
-            self._combine_lines(f, n, line, first, lines)
+            self._combine_lines(f, n, line, first, (count - 1) * w.stride + w.reach, lines)
             place = f.let(ravel([n, *line, first], [self.images, *out_size]) * self.channels)
             outs = [f.memory(tensor.name) + place for tensor in self.op.outputs()]
-            self._combine_pixels(f, line, first, lines, outs)
+            for whole in f.branches(self.pixels == 1 or count >= self.pixels):
+                self._combine_pixels(
+                    f, line, first, count, self.pixels if whole else 1, lines, outs
+                )
 
     def _nothing(self, f: Function, width: int) -> list[Expr]:
         """The value of the padding, and its index."""
@@ -104,11 +114,17 @@ class Pool(Stream):
             held[0].value, held[1].value = f.select(wins, value, best), index
 
     def _combine_lines(
-        self, f: Function, n: Expr, line: Sequence[Expr], first: Expr, lines: Sequence[Memory]
+        self,
+        f: Function,
+        n: Expr,
+        line: Sequence[Expr],
+        first: Expr,
+        length: Expr,
+        lines: Sequence[Memory],
     ) -> None:
         w, channels, width = self.across, self.channels, self.width
         start = f.let(first * w.stride - w.before)
-        low, high = f.let(f.max(start, 0)), f.let(f.min(start + self.held, w.size))
+        low, high = f.let(f.max(start, 0)), f.let(f.min(start + length, w.size))
 
         def pad(begin: Expr, end: Expr) -> None:
             """It runs over, into what is written next or into the spare room."""
@@ -118,8 +134,8 @@ class Pool(Stream):
 
         if w.before:
             pad(start, low)
-        if w.after > 0:
-            pad(high, start + self.held)
+        if maybe(w.after > 0):
+            pad(high, start + length)
         x = f.memory("input") + f.let((n * math.prod(self.op.in_size) + low) * channels)
         corner, counts = [], []
         for v, out in zip(self.outer, line, strict=True):
@@ -127,7 +143,7 @@ class Pool(Stream):
             corner.append(f.let(out * v.stride - v.before + top * v.dilation))
             counts.append(f.let(bottom - top))
         count = (high - low) * channels
-        known = count if isinstance(count, int) else min(self.held, w.size) * channels
+        known = count if isinstance(count, int) else min(self.held, usual(w.size)) * channels
         block = min(self.block, 1 << known.bit_length() - 1)
         for at, lanes in sweep(f, f.let(count), block):
             held = [f.variable(nothing) for nothing in self._nothing(f, block)]
@@ -148,10 +164,13 @@ class Pool(Stream):
         f: Function,
         line: Sequence[Expr],
         first: Expr,
+        span: Expr,
+        pixels: int,
         lines: Sequence[Memory],
         outs: Sequence[Memory],
     ) -> None:
-        w, channels, pixels = self.across, self.channels, self.pixels
+        """Of `span` outputs along the line, with so many `pixels` in a vector."""
+        w, channels = self.across, self.channels
         lines_counted: Expr = 1
         if self.averages:
             for v, out, bounds in zip(self.outer, line, self.op.counted(), strict=False):
@@ -184,8 +203,8 @@ class Pool(Stream):
             )
             return [held[0].value * (f.like(1, count) / count)]
 
-        with f.loop(ceil_div(self.span, pixels), name="pixel") as turn:
-            pixel = f.let(f.min(turn * pixels, self.span - pixels))
+        with f.loop(f.div(span + pixels - 1, pixels), name="pixel") as turn:
+            pixel = f.let(f.min(turn * pixels, span - pixels))
             own_outs = [out + pixel * channels for out in outs]
             write_lines(f, own_outs, pixels * channels, self.block, values)
 
@@ -198,3 +217,4 @@ def _taps(f: Function, w: Window, out: Expr, low: int, high: int) -> tuple[Expr,
 class PoolTemplate(Streaming):
     name, step = "x86.pool", Pool
     computes, purpose = (MaxPool, AveragePool), "max and average pools"
+    variable = True

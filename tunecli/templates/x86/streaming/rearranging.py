@@ -31,8 +31,8 @@ class Gather(Stream):
     def __init__(self, op: Strided, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         pitches = [math.prod(op.input[axis + 1 :]) for axis in range(len(op.input))]
-        self.offset = sum(pitches[axis] * taken.start for axis, taken in op.walks())
-        strides = [pitches[axis] * taken.step for axis, taken in op.walks()]
+        self.offset = sum(pitches[walk.axis] * walk.start for walk in op.walks())
+        strides = [pitches[walk.axis] * walk.step for walk in op.walks()]
         self.copy = StridedCopy(cpu, op.dtype, op.out_shape, strides, config["block"] << 10)
 
     @classmethod
@@ -114,8 +114,10 @@ class Join(Stream):
 class GatherTemplate(Streaming):
     name, step = "x86.rearrange", Gather
     computes, purpose = Strided, "slice and transpose"
+    variable = True
 
 
 class JoinTemplate(Streaming):
     name, step = "x86.concat", Join
     computes, purpose = Concat, "concat"
+    variable = True

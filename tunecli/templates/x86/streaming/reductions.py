@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import reduce
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import usual
 from tunecli.core.space import Config, Space
 from tunecli.ops.tensor.reduction import Reduction, Softmax
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
@@ -17,6 +18,7 @@ from tunecli.templates.x86.streaming.columns import (
     Columns,
     first_lanes,
     halved,
+    reciprocal,
     write_lines,
 )
 from tunecli.templates.x86.streaming.streams import Stream, Streaming, pairwise_sum
@@ -36,17 +38,19 @@ class Reducing(Stream):
 
     def __init__(self, op: Reduction, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
-        axes = [(d in op.reduced, extent) for d, extent in enumerate(op.input) if extent > 1]
+        axes = [(d in op.reduced, extent) for d, extent in enumerate(op.input) if extent != 1]
         runs = itertools.groupby(axes, key=lambda axis: axis[0])
         self.outer = [(reduced, math.prod(n for _, n in run)) for reduced, run in runs]
-        self.inner = self.outer.pop()[1] if self.outer and not self.outer[-1][0] else 1
-        self.pixels = self.outer.pop()[1] if self.outer else 1
+        # A variable batch before nothing but sizes of 1 stays outside.
+        ends_kept = self.outer and not self.outer[-1][0] and isinstance(self.outer[-1][1], int)
+        self.inner = self.outer.pop()[1] if ends_kept else 1
+        self.pixels = self.outer.pop()[1] if self.outer and self.outer[-1][0] else 1
         self.images = math.prod(op.out_shape) // self.inner
         self.chunks = ceil_div(self.inner, _WIDEST)
         self.chunk = ceil_div(self.inner, self.chunks)
         self.adds = op.how in ("mean", "sum")
         # No more columns than a short line has.
-        width = min(2 * self.width, 1 << (self.pixels * self.inner).bit_length() - 1)
+        width = min(2 * self.width, 1 << usual(self.pixels * self.inner).bit_length() - 1)
         self.columns = Columns(self.pixels, self.chunk, width, self.chunks == 1)
         self.split = config.get("split", False)
         self.pieces = self.columns.pieces(cpu.threads) if self.split else 1
@@ -116,7 +120,9 @@ class Reducing(Stream):
 
         def value(at: Expr, lanes: Lanes) -> list[Expr]:
             total = f.load(totals, at, lanes)
-            return [total * f.like(1 / self.op.terms, total) if self.op.how == "mean" else total]
+            if self.op.how == "mean":
+                total *= reciprocal(f, self.op.terms, totals.dtype)
+            return [total]
 
         out = f.memory("output") + f.let(image * self.inner + self._first(f, chunk))
         write_lines(f, [out], self.chunk, self.width, value)
@@ -134,7 +140,7 @@ class Exponentials(Stream):
         super().__init__(op, cpu, config)
         self.length, self.inner = op.input[op.axis], math.prod(op.input[op.axis :][1:])
         self.outer = math.prod(op.input[: op.axis])
-        self.shuffled = self.inner == 1 and self.length < min(self.width, 8)
+        self.shuffled = self.inner == 1 and self.length < min(self.width, 8) and not op.variable
         # Several vectors go through the exponential together, or it would wait on itself.
         lanes = self.outer if self.shuffled else self.length if self.inner == 1 else self.inner
         most = self.width * (1 if self.shuffled else config.get("vectors", 1))
@@ -277,8 +283,10 @@ def _larger(f: Function, a: Expr, b: Expr) -> Expr:
 class ReduceTemplate(Streaming):
     name, step = "x86.reduce", Reducing
     computes, purpose = Reduction, "reductions"
+    variable = True
 
 
 class SoftmaxTemplate(Streaming):
     name, step = "x86.softmax", Exponentials
     computes, purpose = Softmax, "softmax"
+    variable = True

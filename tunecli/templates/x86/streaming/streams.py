@@ -18,6 +18,10 @@ from tunecli.templates.x86.emit.frame import LINE_BYTES, Frame, Function
 from tunecli.templates.x86.emit.multiply import unrolled
 from tunecli.templates.x86.emit.vector import Lanes, VectorEmitter
 
+_SMALL_BYTES = (
+    32 << 10
+)  # a variable kernel that is tuned for more will meet sizes that need threads
+
 
 class Stream(Step):
     """A streaming step, planned for one config. Planning and `cycles` need no TVM."""
@@ -78,7 +82,8 @@ class Streaming(Template):
     def space(self, op: Op, target: Cpu, tolerance: float) -> Space:
         space, moved = Space(), op.moved_bytes()
         self.step.add_knobs(space, op, target)
-        space.knob("parallel", [True, False] if target.threads > 1 else [False])
+        choices = [True] if op.symbols and moved > _SMALL_BYTES else [True, False]
+        space.knob("parallel", choices if target.threads > 1 else [False])
 
         def model(config: Config) -> dict[str, float]:
             step = self.step(op, target, config)
@@ -93,6 +98,7 @@ class Streaming(Template):
         return space
 
     def build(self, op: Op, target: Cpu, config: Config) -> Program:
+        op = op.freed()
         frame = Frame(target, op.inputs(), op.outputs(), config["parallel"])
         return frame.program([self.step(op, target, config)])
 
