@@ -5,6 +5,15 @@ G does the same to the taps, and A turns their products into outputs. Axes combi
 each one's matrices in turn, and the products, summed over input channels, are a matrix
 multiplication for each point.
 
+For example, a tile of 2 outputs and 3 taps has 4 points, and so 4 products where the plain sum
+has 6. With the matrices of `toom_cook(2, 3)`:
+
+    inputs    x = [1, 2, 3, 4]        B x = [x2 - x1, x2 - x0, x1 + x2, x3 - x1] = [1, 2, 5, 2]
+    taps      w = [1, 0, 2]           G w = [1.5, -1, 1.5, 2]
+    products  m = [1.5, -2, 7.5, 4]   A m = [m0 + m1 + m2, m2 + m3 - m0] = [7, 10]
+
+The plain sum gives 1·1 + 2·0 + 3·2 = 7 and 2·1 + 3·0 + 4·2 = 10. The next tile starts at x2.
+
 A dilated axis is several dense ones, one per *residue*. A stride splits the taps into phases, and
 a long phase may be cut into pieces. These are handled in one of two ways:
 
@@ -13,6 +22,11 @@ a long phase may be cut into pieces. These are handled in one of two ways:
   that add into the same outputs are *terms* of the matrix product's sum. The phases of a
   transposed axis read the same inputs and give different outputs: they are *fans*, side by side
   in the product's columns.
+
+Give the example a stride of 2. Its outputs then read x0 x1 x2 and x2 x3 x4, so the taps w0 and w2
+meet only even inputs, and w1 only odd ones: two phases. Apart, the first has 3 points and the second
+2, which makes 5. Folded with `piece` 2, the second is padded to [w1, 0]. Then there are 3 points,
+and each is a sum of 2 terms.
 
 A tile of 1 with pieces of 1 leaves the axis untransformed.
 """
