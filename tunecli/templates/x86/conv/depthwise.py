@@ -15,6 +15,7 @@ from functools import cache
 from tunecli.core.machine import Cpu
 from tunecli.core.sizes import usual
 from tunecli.core.space import Config, Space
+from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer, Window
 from tunecli.templates.tir import Expr, ceil_div, ravel
 from tunecli.templates.x86.conv.algorithm import Algorithm, LayerTemplate, image_bytes
@@ -26,6 +27,7 @@ from tunecli.templates.x86.emit.taps import tap_loops, taps_per_output
 from tunecli.templates.x86.emit.vector import Lanes, lanes_of
 
 _MOST_UNROLLED = 600  # multiply-adds
+_OVERLAPPED = 48  # multiply-adds that a core holds while they wait
 
 
 @cache
@@ -54,6 +56,8 @@ class Depthwise(Algorithm):
     def __init__(self, layer: Layer, cpu: Cpu, config: Config) -> None:
         super().__init__(layer, cpu, config)
         self.rows, self.width = config["rows"], layer.windows[-1]
+        self.wide = config["vectors"]  # registers that count as one vector
+        self.lanes *= self.wide
         self.together = self.lanes // max(layer.in_channels, layer.out_channels)  # groups
         self.vectors = ceil_div(layer.groups, self.together)
         self.tiles_per_line = ceil_div(self.width.out, self.rows)
@@ -73,6 +77,11 @@ class Depthwise(Algorithm):
     @classmethod
     def add_knobs(cls, space: Space, layer: Layer, cpu: Cpu, tolerance: float) -> None:
         space.knob("rows", _row_choices(layer, cpu))
+        # A vector that fills a cache line fetches it once, however soon it is pushed out.
+        plain = layer.in_channels == layer.out_channels == 1 and cpu.vector_bytes == 32
+        space.knob("vectors", [1, 2] if plain and layer.groups > 8 else [1])
+        space.couple("rows", "vectors")
+        space.require("the sums fit", lambda c: c["rows"] * c["vectors"] <= cpu.registers - 4)
         space.knob("order", ["channels", "width"])  # which of the two changes fastest
         space.knob("prefetch", [False, True])
 
@@ -81,13 +90,19 @@ class Depthwise(Algorithm):
         columns = _columns(self.width, self.rows)
         multiplies = sum(map(len, columns.values())) * channels
         held = self.width.kernel * channels
-        spilled = max(0, self.rows + held + 2 - cpu.registers)
+        live = min(held, self.rows * self.width.stride * channels)
+        spilled = max(0, (self.rows + live + 1) * self.wide + 1 - cpu.registers)
         shuffles = len(columns) * channels * (max(channels, layer.out_channels) > 1)
-        line = max(
-            (multiplies + shuffles / 2) / 2, len(columns) + held / 2, multiplies / self.rows * 4
-        )
         lines = math.prod(map(taps_per_output, layer.windows[:-1]))
-        tile = lines * (line + 5 + spilled * self.rows / 4) + 1.5 * self.rows + 15
+        line = self.wide * max((multiplies + shuffles / 2) / 2, len(columns) + held / 2)
+        # A short tile overlaps with the next, which hides its latency.
+        line = max(line, multiplies / self.rows * 4 * min(1, lines * multiplies / _OVERLAPPED))
+        tile = (
+            lines * (line + 5 + spilled * multiplies / live / 4) + 1.5 * self.rows * self.wide + 10
+        )
+        touched = lines * len(columns) + self.rows
+        pitch = layer.x.spatial[-1] * ITEM_BYTES[layer.x.dtype]
+        tile += touched * costs.crowding(touched, pitch) * costs.CROWDED_LOAD_CYCLES
         compute = math.prod(self.grid.busiest(cpu.threads)) * tile
         moved = image_bytes(layer) / cpu.threads
         memory = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
@@ -187,9 +202,7 @@ class Depthwise(Algorithm):
         with tap_loops(f, layer.windows[:-1], line) as (taps, ins):
             source = x + f.let(layer.x.at(n, group, 0, [*ins, start]))
             own = packed + f.let(ravel([*taps, 0], kernel) * cin * self.lanes)
-            weights = [
-                f.let(f.load(own, i * self.lanes, self.lanes)) for i in range(w.kernel * cin)
-            ]
+            weights: dict[int, Expr] = {}  # each is loaded when first met, or they would spill
             for column, meetings in _columns(w, self.rows).items():
                 inside = [start + column >= 0] * (column < 0)
                 inside += [start + column < w.size] * (column >= inputs_left)
@@ -199,7 +212,9 @@ class Depthwise(Algorithm):
                 for c, spread in enumerate(spreads):
                     operand = value if cin == cout == 1 else f.let(f.shuffle([value], spread))
                     for row, tap in meetings:
-                        sums[row].value = f.fma(operand, weights[tap * cin + c], sums[row].value)
+                        if (i := tap * cin + c) not in weights:
+                            weights[i] = f.let(f.load(own, i * self.lanes, self.lanes))
+                        sums[row].value = f.fma(operand, weights[i], sums[row].value)
         out = f.let(tile * self.rows)
         target, pitch = f.let(epilogue.offset(n, group, 0, [*line, out])), layer.y.spatial[-1]
         for row, total in enumerate(sums):

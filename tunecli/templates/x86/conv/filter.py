@@ -129,7 +129,6 @@ class Filter(FilterPlan):
             count = layer.in_channels
             used = f.lanes(lanes * count, block.group * count, layer.groups * count)
             with f.loop(low, high) as column:
-                f.prefetch(x, (column + 12) * layer.x.spatial[-1], level=2)
                 pixel = f.let(f.load(x, column * layer.x.spatial[-1], used))
                 for c in range(count):
                     own = f.shuffle([pixel], range(c, lanes * count, count))
@@ -280,7 +279,6 @@ class Filter(FilterPlan):
             channels = (lanes if whole else layer.groups % lanes) * count
             biases = {at: epilogue.bias(block.group, at, lanes) for at in range(0, channels, lanes)}
             with f.loop(pixels) as pixel:
-                f.prefetch(epilogue.y, target + (pixel + 12) * pitch, level=2)
                 places = ((k * self.sum_vectors + pixel) * lanes for k in range(count))
                 vectors = [f.let(f.load(sums, place, lanes)) for place in places]
                 for at, bias in biases.items():

@@ -6,6 +6,7 @@ from functools import cache
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
+from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer, Window
 from tunecli.templates.tir import ceil_div, round_up
 from tunecli.templates.x86.conv.algorithm import Algorithm, image_bytes
@@ -181,6 +182,12 @@ class FilterPlan(Algorithm):
         memory = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
         memory *= 0.7 if self.planar else 1.5
         inner = costs.stream_cycles(cpu, items * block, block, block)
+        if not self.planar:  # a vector is part of a cache line, whose rest must wait for the next
+            pixels, pitch = math.prod(self.held), layer.x.spatial[-1] * ITEM_BYTES[layer.x.dtype]
+            misses = costs.crowding(pixels, pitch) / 2 + costs.past_l2(cpu, 4 * pixels * pitch)
+            inner += (
+                items * (pixels + math.prod(self.spans)) * misses * costs.CROWDED_LOAD_CYCLES / 2
+            )
         return costs.estimate(items * self.item_cycles(), 0, memory + inner) | {
             "span": self.span,
             "block_in_l1": block / cpu.l1_bytes,

@@ -79,7 +79,7 @@ class Overlap(Algorithm):
     @classmethod
     def declines(cls, layer: Layer, cpu: Cpu) -> str | None:
         width = layer.windows[-1]
-        if not width.transposed or width.dilation > 1 or layer.taps == 1:
+        if not width.transposed or width.dilation > 1 or layer.taps == width.stride == 1:
             return "it is for transposed kernels, without dilation along the width"
         if layer.x.dtype != layer.sum_dtype:
             return "it is for float32 and float64"

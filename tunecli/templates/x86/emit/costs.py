@@ -11,6 +11,8 @@ LAUNCH_CYCLES = 5000  # to start and join the threads once
 FMAS_PER_CYCLE = 2
 FMA_LATENCY = 4
 L2_BYTES_PER_CYCLE = 48
+CROWDED_LOAD_CYCLES = 4  # where `crowding` is 1
+_L1_WAYS, _L1_WAY_BYTES = 8, 4096
 
 
 def step_cycles(rows: int, vectors: int, tiles: int = 1) -> float:
@@ -31,6 +33,12 @@ def streams(cpu: Cpu, layer: Layer) -> bool:
     """Whether the output is so large that little of it would stay in the caches for its reader."""
     outputs = layer.batch * layer.groups * layer.out_channels * math.prod(layer.out_size)
     return outputs * ITEM_BYTES[layer.y.dtype] > 0.75 * cpu.l3_bytes
+
+
+def crowding(lines: float, pitch_bytes: int) -> float:
+    """From 0 to 1: how many of these cache lines, so far apart, push each other out of L1."""
+    sets = _L1_WAY_BYTES // max(64, math.gcd(pitch_bytes, _L1_WAY_BYTES))
+    return min(1.0, max(0.0, lines / sets / _L1_WAYS - 1) / 2)
 
 
 def past_l2(cpu: Cpu, own_bytes: float) -> float:

@@ -144,6 +144,8 @@ def model(plan: WinogradPlan) -> dict[str, float]:
     step *= 1 + 0.08 * (plan.vectors == 1 and plan.span == 1) + 0.005 * plan.fetches("weights")
     overhead = plan.chunks * (plan.rows * plan.columns + 20 * plan.panels)
     overhead += plan.terms * plan.in_vectors * plan.panels * 4
+    if layer.in_channels < plan.lanes:  # each term is then a short loop of its own
+        overhead += plan.terms * plan.panels * 20
     visits = products * row_tiles * plan.points * layer.groups
     multiply = visits * (plan.steps * step + 0.4 * overhead)
     if plan.paired:
