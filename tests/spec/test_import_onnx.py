@@ -1,10 +1,10 @@
 import re
-import warnings
 from pathlib import Path
 
 import numpy as np
 import pytest
 from click.testing import CliRunner
+from onnx_models import node_cases
 
 from tunecli.cli import main
 from tunecli.ops.base import widened
@@ -155,15 +155,6 @@ def test_a_damaged_model_is_imported_or_refused(run):
     for at, byte in zip(range(150), rng.choice([0, 1, 3, 127, 255], 150), strict=True):
         workloads, printed = run(data[:at] + bytes([byte]) + data[at + 1 :], "--chains")
         assert workloads or printed.startswith("error: ")
-
-
-def node_cases(module):
-    """ONNX's own cases for one operator. Importing the module makes them."""
-    from onnx.backend.test.case import node
-
-    with warnings.catch_warnings(action="ignore"):
-        __import__(f"{node.__name__}.{module}")
-    return node._NodeTestCases
 
 
 @pytest.mark.parametrize(

@@ -56,6 +56,7 @@ class Expected:
             with np.errstate(invalid="ignore", over="ignore"):
                 difference = a - b
                 if not math.isfinite(total := float(difference @ difference)):
+                    difference = difference.astype(np.float64)  # its squares may have overflowed
                     difference[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
                     if not math.isfinite(total := float(difference @ difference)):
                         return math.inf

@@ -54,7 +54,7 @@ class Translator:
             raise Unsupported(refusal)
         understood.check(graph, node)
         if node.op_type not in RULES:
-            raise Unsupported("there is no such operator in a whole model")
+            raise Unsupported("it has no kernel in a whole model")
         self.builder.label = self.label(node)
         with well_formed():
             made = RULES[node.op_type](Step(graph, node, self.builder, self.item, self.items))
