@@ -32,6 +32,15 @@ def model(inputs, outputs, body, opset=20, **constants):
     return made
 
 
+def classifier():
+    """Wholly ours."""
+    body = """
+        a = Conv<strides = [2, 2]>(x, stem, shift)  b = HardSwish(a)  c = GlobalAveragePool(b)
+        d = Flatten(c)  y = Gemm<transB = 1>(d, head)"""
+    weights = {"stem": (8, 3, 2, 2), "shift": (8,), "head": (10, 8)}
+    return model("float[1,3,16,16] x", "float[1,10] y", body, **weights)
+
+
 def opened(folder, made, *shapes):
     onnx.save(made, path := folder / "m.onnx")
     return OnnxModel(path, shapes)

@@ -4,7 +4,7 @@ import copy
 
 import numpy as np
 import pytest
-from onnx_models import interpreted, model, node_cases, onnx, opened, ort, original
+from onnx_models import interpreted, model, node_cases, onnx, opened, original, ort
 
 from tunecli.core.errors import InputError
 from tunecli.models.onnx_model import OnnxModel
@@ -36,6 +36,9 @@ def test_every_case_of_the_standard_that_we_take_is_right(tmp_path, kind):
         made, (inputs, expected) = copy.deepcopy(case.model), case.data_sets[0]
         if not all(isinstance(x, np.ndarray | np.generic) for x in inputs):
             continue
+        if kind == "LayerNormalization":  # its mean and deviation would keep it with the host
+            del made.graph.output[1:]
+            expected = expected[:1]
         feeds = {v.name: np.asarray(x) for v, x in zip(made.graph.input, inputs, strict=True)}
         for name in list(feeds)[1:]:
             made.graph.initializer.append(onnx.numpy_helper.from_array(feeds.pop(name), name))
@@ -185,7 +188,8 @@ def test_a_small_turn_goes_back_to_the_host(tmp_path):
 
 def test_nodes_out_of_order(tmp_path):
     made = model(IMAGE, "float y", "y = Relu(a)  a = Conv(x, w)", w=(8, 8, 1, 1))
-    assert operators(subject := opened(tmp_path, made)) == ["conv2d"]
+    subject = opened(tmp_path, made)
+    assert operators(subject) == ["conv2d"]
     assert_same(made, subject)
 
 

@@ -52,7 +52,7 @@ def bench(
     if models and PEERS["openvino"] in peers:
         peers.append(OPENVINO_DEFAULT)
     with Arena() as arena, tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
-        exported = export_models(models, settings, Path(folder, "models")) if models else []
+        exported = export_models(models, settings, Path(folder, "models")).results if models else []
         ours = [arena.add(kernel_worker(settings))]
         target: Target = ours[0].ready()[-1]
         plans = make_plans(workloads, target, settings, partial(arena.alone, ours[0]))

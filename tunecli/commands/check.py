@@ -42,7 +42,7 @@ def check(
             tell(results[-1])
     if models and pool.target.kind == "x86":
         with tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
-            for result in export_models(models, settings, Path(folder)):
+            for result in export_models(models, settings, Path(folder)).results:
                 results.append(result)
                 tell(result)
     return new_results(pool.target, settings, results)

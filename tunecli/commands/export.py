@@ -35,6 +35,9 @@ def export(
     """Each kernel is checked once more first. Others that the folder holds stay."""
     if (folder / MANIFEST).exists():
         unchecked_entries(folder)  # one that is not ours is refused before any work
+    whole = export_models(models, settings, folder) if models else None
+    if whole and not workloads:
+        return whole
     results: list[Result] = []
     entries: dict[str, dict[str, Any]] = {}
     with open_pool(settings, workers=1) as pool:
@@ -47,20 +50,18 @@ def export(
                 entries[result.name] = entry | told | {"workload": plan.workload.to_json()}
     if entries:
         add_to_manifest(folder, entries)
-    results += export_models(models, settings, folder) if models else []
-    return new_results(pool.target, settings, results)
+    return new_results(pool.target, settings, results + (whole.results if whole else []))
 
 
-def export_models(models: Sequence["OnnxModel"], settings: Settings, folder: Path) -> list[Result]:
+def export_models(models: Sequence["OnnxModel"], settings: Settings, folder: Path) -> Results:
     """Each is checked first. Of one that fails, nothing stays in the folder."""
     from tunecli.models.exporting import export_model, require_x86
 
-    if (folder / MANIFEST).exists():
-        unchecked_entries(folder)
     for model in models:
         require_x86(model, settings)
     with Compiler(settings) as compiler:
-        return [export_model(model, compiler, folder) for model in models]
+        results = [export_model(model, compiler, folder) for model in models]
+        return new_results(compiler.pool.target, settings, results)
 
 
 def _first_that_works(pool: LocalPool, plan: Plan) -> tuple[Candidate, Outcome]:
