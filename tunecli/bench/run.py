@@ -83,10 +83,10 @@ def bench(
         def undecided(result: Result) -> bool:
             return bool(baseline and baseline.undecided(result, len(plans) + len(models)))
 
-        def finish(result: Result) -> None:
+        def finish(result: Result, origin: dict[str, list[str]]) -> None:
             results.results.append(result)
             if settings.log.is_file():
-                _log(settings.log, results, result)
+                _log(settings.log, results, result, origin)
             on_result(result)
 
         for plan in plans:
@@ -94,14 +94,15 @@ def bench(
             arena.timeout_s = settings.timeout or max(SETUP_TIMEOUT_S, workload.op.flops() / 2e8)
             kernel = baseline.kernel_for(workload.name, workload.key) if baseline else None
             entered = {peer: w for peer, w in rivals.items() if peer != OPENVINO_DEFAULT}
-            finish(Contest(arena, ours, entered, kernel, Path(folder), plan).run(undecided))
+            result = Contest(arena, ours, entered, kernel, Path(folder), plan).run(undecided)
+            finish(result, workload.origin)
         for model, result in zip(models, exported, strict=True):
             arena.timeout_s = settings.timeout or SETUP_TIMEOUT_S
             kernel = baseline.kernel_for(model.name, model.key) if baseline else None
             contest = ModelContest(
                 arena, ours, rivals, kernel, model, Path(folder, "models"), target
             )
-            finish(contest.run(result, undecided))
+            finish(contest.run(result, undecided), {})
     return results
 
 
