@@ -103,7 +103,7 @@ inline uint to_coarse_pair(float first, float second) {
 }
 inline uint to_tf32(float value) {
   uint bits = __float_as_uint(value);
-  return value != value ? 0x7FFFE000 : (bits + 0xFFF + (bits >> 13 & 1)) >> 13 << 13;
+  return value != value ? 0x7FFFE000 : (bits + 0x1000) >> 13 << 13;
 }
 #define FROM_REGISTERS(type, widen)                                                      \
   template <int columns>                                                                 \
@@ -113,6 +113,7 @@ inline uint to_tf32(float value) {
 FROM_REGISTERS(float16, from_float16)
 FROM_REGISTERS(bfloat16, from_bfloat16)
 FROM_REGISTERS(tf32, nullptr)
+inline void mma_tf32(float* d, const uint* a, const uint* b) { warp_product(d, a, b, nullptr); }
 
 template <class T> T exchange(T value, int mask) {
   union { T value; uint64_t bits; } both = {value};

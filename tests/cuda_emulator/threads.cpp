@@ -126,6 +126,11 @@ template <int count, class Product> float truncated_sum(float sum, Product produ
   return with_bits(units * unit, ~0ul << 29);
 }
 
+// Term k of a word, which holds two values of 16 bits, or one in TF32, whose last bits are ignored.
+double term(uint word, int k, float (*widen)(ushort)) {
+  return widen ? widen(word >> k % 2 * 16) : k % 2 ? 0 : __uint_as_float(word >> 13 << 13);
+}
+
 void run_block() {
   static auto* stacks = (char*)mmap(nullptr, 1024 * kStackBytes, PROT_READ | PROT_WRITE,
                                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
@@ -235,7 +240,7 @@ void warp_product(float* d, const uint* a, const uint* b, float (*widen)(ushort)
     d[i] = truncated_sum<16>(d[i], [&](int k) {
       uint x = of(lane / 4 * 4 + k % 8 / 2).a[i / 2 + k / 8 * 2];
       uint w = of((lane % 4 * 2 + i % 2) * 4 + k % 8 / 2).b[k / 8];
-      return (double)widen(x >> k % 2 * 16) * widen(w >> k % 2 * 16);
+      return term(x, k, widen) * term(w, k, widen);
     });
 }
 
@@ -256,20 +261,17 @@ void start_register_product(float* d, const uint* a, const void* b, int columns,
   memcpy(offer().a, a, 16);
   auto of = meet();
   int lane = current % 32;
-  // A word holds two values of 16 bits, or one in TF32, whose last 13 bits are ignored.
-  auto value = [=](uint word, int k) -> double {
-    return widen ? widen(word >> k % 2 * 16) : k % 2 ? 0 : __uint_as_float(word >> 13 << 13);
-  };
   std::array<double, 32> rows;
   for (int i = 0; i < 32; ++i) {
     int k = i % 16;
-    rows[i] = value(of(lane / 4 * 4 + k % 8 / 2).a[i / 16 + k / 8 * 2], k);
+    rows[i] = term(of(lane / 4 * 4 + k % 8 / 2).a[i / 16 + k / 8 * 2], k, widen);
   }
   threads[current].products.add([=] {
     for (int j = 0; j < columns / 4; ++j) {
       double column[16];
+      int own = j / 2 * 8 + lane % 4 * 2 + j % 2;
       for (int k = 0; k < 16; ++k)
-        column[k] = value(*(const uint*)swizzled(b, j / 2 * 8 + lane % 4 * 2 + j % 2, k & ~1, false), k);
+        column[k] = term(*(const uint*)swizzled(b, own, k & ~1, false), k, widen);
       for (int row = 0; row < 2; ++row) {
         float& sum = d[j / 2 * 4 + 2 * row + j % 2];
         sum = truncated_sum<16>(adds ? sum : 0, [&](int k) { return rows[16 * row + k] * column[k]; });

@@ -33,6 +33,7 @@ def compiled(arch, template, knobs=None, **keys):
         ("sm_90", "cuda.winograd", {}, [r"LDG\.E\.128", r"LDGSTS\.E\S*\.128", r"STG\.E\.128"]),
         ("sm_86", "cuda.winograd", {"kernel": 5}, [r"LDG\.E\.128"]),
         ("sm_90", "cuda.halves", {}, [r"HGMMA\S*TF32", r"HGMMA\S*BF16", "UBLKCP"]),
+        ("sm_80", "cuda.halves", {}, [r"HMMA\S*TF32", r"HMMA\S*BF16", "LDSM"]),
         ("sm_90", "cuda.winograd_halves", {}, [r"HGMMA\.64x\d+x16\.F32 ", r"STG\.E\.128"]),
         ("sm_80", "cuda.mma", {"dtype": "float16"}, [r"HMMA\.16816\.F32 ", "LDSM"]),
         ("sm_120", "cuda.mma", {"dtype": "bfloat16"}, [r"HMMA\.16816\.F32\.BF16"]),

@@ -84,6 +84,16 @@ class Engine(ABC):
         """A sum of `depth` products rounds as much as so many additions in float32."""
         return depth / self.slices
 
+    def tile_sizes(self, shifts: range) -> tuple[int, int]:
+        """Of a stage's inputs and its weights, in elements."""
+        inputs = (self.rows + round_up(shifts[-1], 8)) * self.pitch
+        return inputs, len(shifts) * self.depth * self.columns
+
+    def write_weight(self, k: Launch, tile: Memory, shift: Expr, place: Expr, value: Expr) -> None:
+        """Into a packed tile. `place` is as `weight_index` takes it."""
+        k.write(held := k.floats(1), 0, value)
+        k.copy(tile + (shift * self.depth * self.columns + place), held, 1)
+
     def input_place(self, k: Launch, row: Expr, depth: Expr) -> Expr:
         return row * self.pitch + depth
 
@@ -163,8 +173,7 @@ class Product:
         self.ahead = stages - 1 - engine.in_flight
         self.blocks = split * layer.groups * shape.phases * self.row_tiles * self.column_tiles
         self.input_rows = engine.rows + shape.shifts[-1]
-        self.input_tile = (engine.rows + round_up(shape.shifts[-1], 8)) * engine.pitch
-        self.weight_tile = len(shape.shifts) * engine.depth * engine.columns
+        self.input_tile, self.weight_tile = engine.tile_sizes(shape.shifts)
         self.lanes = engine.depth // shape.vector  # threads that load one row of the inputs
         self.threads = self.fetchers = engine.threads  # of a block, and those that load
         plain = layer.y.channel == 1 and layer.epilogue.cost <= _SHORT_EPILOGUE
@@ -206,8 +215,8 @@ class Product:
         size = layer.groups * layer.batch * math.prod(layer.out_size)
         return self.split * size * round_up(layer.out_channels, 4) * (self.split > 1)
 
-    def emit(self, frame: Frame, weight: Weight, resident: int) -> None:
-        packed = self.pack(frame, weight)
+    def emit(self, frame: Frame, packed: str, resident: int) -> None:
+        """`packed` is the region that holds the weights' tiles."""
         with self.launch(frame, self.blocks, resident) as (k, written):
             block = Block(self, k, written, k.block_index)
             block.emit(block.fetcher(k.memory(packed)))
@@ -259,12 +268,11 @@ class Product:
         """Each tile as it lies in shared memory. Gives the region's name."""
         e, tiles = self.engine, math.prod(self.weight_extents)
         packed = frame.reserve("weights", self.layer.x.dtype, self.weights, "packed")
-        with frame.each("pack", [tiles, self.weight_tile], packing=True) as (k, at):
-            tile = k.unravel(at[0], self.weight_extents)
-            shift, place = k.unravel(at[1], [len(self.shape.shifts), e.depth * e.columns])
-            value = k.floats(1)
-            k.write(value, 0, self.weight_at(k, weight, tile, shift, *e.weight_index(k, place)))
-            k.copy(k.memory(packed) + (at[0] * self.weight_tile + at[1]), value, 1)
+        extents = [tiles, len(self.shape.shifts), e.depth * e.columns]
+        with frame.each("pack", extents, packing=True) as (k, (number, shift, place)):
+            tile = k.unravel(number, self.weight_extents)
+            value = k.let(self.weight_at(k, weight, tile, shift, *e.weight_index(k, place)))
+            e.write_weight(k, k.memory(packed) + number * self.weight_tile, shift, place, value)
         return packed
 
 

@@ -1,4 +1,4 @@
-"""Convolution in float32 on Hopper's tensor cores, each operand as a high and a low half.
+"""Convolution in float32 on tensor cores, each operand as a high and a low half.
 
 The high half is the first 11 bits, as TF32 has them, and the low half is the rest:
 
@@ -9,7 +9,6 @@ That rounds to about 1e-6. Both types have float32's range, so nothing is scaled
 weight can take another's precision. With one half, the product is TF32's.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -17,11 +16,9 @@ from tunecli.core.space import Config, Space
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import bilinear
 from tunecli.templates.cuda.conv.method import Task
-from tunecli.templates.cuda.emit.frame import Frame, Launch
-from tunecli.templates.cuda.product.block import Shape, Weight
+from tunecli.templates.cuda.emit.frame import Launch
 from tunecli.templates.cuda.product.held import (
     LINE,
-    HeldProduct,
     HeldRows,
     Term,
     add_held_knobs,
@@ -70,28 +67,15 @@ class Halves(HeldRows):
                 k.write(words, 16 + 2 * j, k.pure("uint32", "to_coarse_pair", low, high))
         return k.number(1)
 
-    def weight_word(self, k: Launch, value: Expr, line: Expr) -> Expr:
+    def write_weight(self, k: Launch, tile: Memory, shift: Expr, place: Expr, value: Expr) -> None:
         if self.halves == 1:
-            return k.pure("uint32", "to_tf32", value)
-        high, low = _cut(k, value)
-        pair = k.pure("uint32", "to_coarse_pair", value, low)
-        return k.select(line == 0, k.bits_as(high, "uint32"), pair)
-
-
-class HalvedProduct(HeldProduct):
-    engine: Halves
-
-    def pack(self, frame: Frame, weight: Weight) -> str:
-        e, tiles = self.engine, math.prod(self.weight_extents)
-        packed = frame.reserve("weights", "float32", self.weights, "packed")
-        extents = [tiles, len(self.shape.shifts), e.columns * LINE]
-        with frame.each("pack", extents, packing=True) as (k, (number, shift, place)):
-            tile = k.unravel(number, self.weight_extents)
-            value = k.let(self.weight_at(k, weight, tile, shift, *e.weight_index(k, place)))
-            for line in range(e.lines):
-                at = number * self.weight_tile + (shift * e.lines + line) * e.columns * LINE + place
-                k.write(k.memory(packed), at, k.bits_as(e.weight_word(k, value, line), "float32"))
-        return packed
+            words = [k.pure("uint32", "to_tf32", value)]
+        else:
+            high, low = _cut(k, value)
+            words = [k.bits_as(high, "uint32"), k.pure("uint32", "to_coarse_pair", value, low)]
+        for line, word in enumerate(words):
+            at = (shift * self.lines + line) * self.columns * LINE + place
+            k.write(tile, at, k.bits_as(word, "float32"))
 
 
 class Halved(Implicit):
@@ -99,11 +83,8 @@ class Halved(Implicit):
     dtypes = ("float32",)
     slides = True
 
-    def declines_layer(self, task: Task) -> str | None:
-        return super().declines_layer(task) if task.gpu.capability == 90 else "it needs sm_90"
-
     def add_engine_knobs(self, space: Space, task: Task) -> None:
-        add_held_knobs(space, task.layer)
+        add_held_knobs(space, task)
 
     def add_layer_knobs(self, space: Space, task: Task, tolerance: float) -> None:
         one_half = bilinear.rounding_error([], _STEP_ADDITIONS[1])
@@ -111,6 +92,3 @@ class Halved(Implicit):
 
     def engine(self, layer: Layer, config: Config) -> HeldRows:
         return Halves(*block_of(config, LINE))
-
-    def product(self, layer: Layer, shape: Shape, config: Config) -> HeldProduct:
-        return HalvedProduct(layer, shape, self.engine(layer, config), config)

@@ -1,4 +1,4 @@
-"""What the engines share that multiply float32 on Hopper's tensor cores.
+"""What the engines share that multiply float32 on tensor cores.
 
     for each step:
         load the inputs into registers, and turn them into operands for the tensor cores
@@ -15,12 +15,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tunecli.core.space import Config, Space
-from tunecli.ops.conv.layer import Layer
+from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit import ptx
 from tunecli.templates.cuda.emit.frame import Launch
-from tunecli.templates.cuda.product.block import Engine, Shape
-from tunecli.templates.cuda.product.relay import RelayedProduct
-from tunecli.templates.cuda.product.tensor import WGMMA_PER_CYCLE
+from tunecli.templates.cuda.product.block import Engine
+from tunecli.templates.cuda.product.tensor import MMA_PER_CYCLE, WGMMA_PER_CYCLE
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 
 LINE = 32  # words that a column has in a line of weights: 128 bytes, which is what wgmma swizzles
@@ -44,6 +43,7 @@ class HeldRows(Engine):
     """
 
     halves: int  # of each operand
+    relay: bool  # on Hopper, four warps multiply together and in the background
     overlap: bool
 
     @property
@@ -75,7 +75,7 @@ class HeldRows(Engine):
     @property
     def registers(self) -> int:
         operands = (16 * self.lines + 8) * self.overlap + max(16 * self.lines, self.depth // 2)
-        return self.columns + operands
+        return operands + (self.columns if self.relay else self.columns // 2 + 24)
 
     @property
     def _count(self) -> int:
@@ -83,8 +83,15 @@ class HeldRows(Engine):
 
     def cycles(self, capability: int) -> tuple[float, float]:
         products = len(self.terms) * self.rows * self.columns * 16
-        loaded = products / 64 * 2 + self.rows * self.depth * 4
-        return products / WGMMA_PER_CYCLE, loaded / 128
+        loaded = products * 2 / (64 if self.relay else 16) + self.rows * self.depth * 4
+        if self.relay:
+            return products / WGMMA_PER_CYCLE, loaded / 128
+        return products / MMA_PER_CYCLE + self.threads / 128 * self.instructions, loaded / 128
+
+    def tile_sizes(self, shifts: range) -> tuple[int, int]:
+        """The weights' lines start where the swizzle does, which repeats after eight of them."""
+        inputs = round_up(super().tile_sizes(shifts)[0] + self.header, 8 * LINE) - self.header
+        return inputs, self.header + len(shifts) * self.lines * self.columns * LINE
 
     def word_index(self, k: Launch, place: Expr) -> tuple[Expr, Expr, Expr]:
         """A word of a line meets word j of one of the four lanes that share a row.
@@ -97,10 +104,11 @@ class HeldRows(Engine):
         return lane, j, k.let(16 * sixteen + 4 * owner + 2 * pair + odd, "column")
 
     def start(self, k: Launch) -> Memory:
-        for term in self.terms:
+        for term in self.terms if self.relay else ():
             k.frame.prelude[ptx.wgmma_from_registers(term.dtype, self.columns)] = None
         sums = k.zeros(2 * self._count + 2)
-        self._pin(k, sums)
+        if self.relay:
+            self._pin(k, sums)
         return sums
 
     def _pin(self, k: Launch, sums: Memory) -> None:
@@ -124,32 +132,63 @@ class HeldRows(Engine):
     ) -> None:
         first_row, lane = self._seat(k)
         inputs += k.let(first_row * self.pitch + 8 * lane, "inputs")
-        step_sums, step_factors = sums + self._count, sums + 2 * self._count
         count = 16 * self.lines
         with k.unrolled(len(shifts)) as t:
             words, factors = k.array("uint32", count, name="words"), k.floats(2, "factors")
             with k.unrolled(2) as row:
                 own = self.own_values(k, inputs + (t * shifts.step + 8 * row) * self.pitch)
                 k.write(factors, row, self.convert(k, own, row, words + row, weights + 8 * lane))
-            if self.overlap:
-                k.invoke("keep_order")
-                self._add_step(k, sums)
-            # The last step read its words until now.
-            read = k.array("uint32", count, name="read")
-            with k.unrolled(count) as i:
-                k.invoke("hand_over", read + i, k.read(words, i))
-            with k.unrolled(2) as i:
-                k.write(step_factors, i, k.read(factors, i))
-            self._pin(k, sums)
-            k.invoke("begin_products")
-            for n, term in enumerate(self.terms):
+            lines = weights + (self.header + t * self.lines * self.columns * LINE)
+            multiply = self._multiply_by_groups if self.relay else self._multiply_by_warps
+            multiply(k, sums, words, factors, lines)
+
+    def _multiply_by_groups(
+        self, k: Launch, sums: Memory, words: Memory, factors: Memory, lines: Memory
+    ) -> None:
+        step_sums, step_factors = sums + self._count, sums + 2 * self._count
+        count = 16 * self.lines
+        if self.overlap:
+            k.invoke("keep_order")
+            self._add_step(k, sums)
+        # The last step read its words until now.
+        read = k.array("uint32", count, name="read")
+        with k.unrolled(count) as i:
+            k.invoke("hand_over", read + i, k.read(words, i))
+        with k.unrolled(2) as i:
+            k.write(step_factors, i, k.read(factors, i))
+        self._pin(k, sums)
+        k.invoke("begin_products")
+        for n, term in enumerate(self.terms):
+            line, quarter = divmod(term.weights, 4)
+            b_on = line * self.columns * 2 * LINE + 16 * quarter
+            operands = read + 4 * term.inputs, lines, b_on, int(n > 0)
+            k.invoke(f"wgmma_held_{term.dtype}<{self.columns}>", step_sums, *operands)
+        k.invoke("commit_products")
+        if not self.overlap:
+            self._add_step(k, sums)
+
+    def _multiply_by_warps(
+        self, k: Launch, sums: Memory, words: Memory, factors: Memory, lines: Memory
+    ) -> None:
+        """Sixteen columns at a time, which each warp loads for itself."""
+        octet, upper, low = k.unravel(k.mod(k.thread, 32), [2, 2, 8])
+        with k.unrolled(self.columns // 16) as sixteen:
+            step_sums, column = k.zeros(8, "step_sums"), 16 * sixteen + 8 * octet + low
+            for term in self.terms:
                 line, quarter = divmod(term.weights, 4)
-                b_on = (t * self.lines + line) * self.columns * 2 * LINE + 16 * quarter
-                operands = read + 4 * term.inputs, weights + self.header, b_on, int(n > 0)
-                k.invoke(f"wgmma_held_{term.dtype}<{self.columns}>", step_sums, *operands)
-            k.invoke("commit_products")
-            if not self.overlap:
-                self._add_step(k, sums)
+                at = (line * self.columns + column) * LINE + ((2 * quarter + upper) ^ low) * 4
+                k.invoke("load_matrices<0>", b := k.array("uint32", 4, name="b"), lines + at)
+                for pair in 0, 1:
+                    operands = step_sums + 4 * pair, words + 4 * term.inputs, b + 2 * pair
+                    k.invoke(f"mma_{term.dtype}", *operands)
+            with k.unrolled(8) as i:
+                self._add(k, sums, 8 * sixteen + i, k.read(step_sums, i), factors)
+
+    def _add(self, k: Launch, sums: Memory, i: Expr, value: Expr, factors: Memory) -> None:
+        """The i-th of a step's sums, in the tensor cores' order."""
+        sixteen, pair, row, odd = i // 8, i // 4 % 2, i // 2 % 2, i % 2
+        at = row * (self._count // 2) + 4 * sixteen + 2 * pair + odd
+        k.add_product(sums, at, value, k.read(factors, row))
 
     def drain(self, k: Launch, sums: Memory) -> None:
         if self.overlap:
@@ -159,10 +198,7 @@ class HeldRows(Engine):
         k.invoke("await_products<0>")
         self._pin(k, sums)
         with k.unrolled(self._count) as i:
-            sixteen, pair, row, odd = i // 8, i // 4 % 2, i // 2 % 2, i % 2
-            at = row * (self._count // 2) + 4 * sixteen + 2 * pair + odd
-            factor = k.read(sums, 2 * self._count + row)
-            k.add_product(sums, at, k.read(sums, self._count + i), factor)
+            self._add(k, sums, i, k.read(sums, self._count + i), sums + 2 * self._count)
 
     def results(self, k: Launch, sums: Memory) -> Iterator[tuple[Expr, Expr, Expr, Memory]]:
         first_row, lane = self._seat(k)
@@ -171,28 +207,30 @@ class HeldRows(Engine):
             yield 0, first_row + 8 * row, 16 * j + 4 * lane, own
 
 
-class HeldProduct(RelayedProduct):
-    engine: HeldRows
-
-    def __init__(self, layer: Layer, shape: Shape, engine: HeldRows, config: Config) -> None:
-        super().__init__(layer, shape, engine, config)
-        # The weights' lines start where the swizzle does, which repeats after eight of them.
-        self.input_tile = round_up(self.input_tile + engine.header, 8 * LINE) - engine.header
-        self.weight_tile = engine.header + len(shape.shifts) * engine.lines * engine.columns * LINE
-
-
-def add_held_knobs(space: Space, layer: Layer) -> None:
-    even = [round_up(ceil_div(layer.out_channels, n), 16) for n in (1, 2, 3, 4)]
+def add_held_knobs(space: Space, task: Task) -> None:
+    even = [round_up(ceil_div(task.layer.out_channels, n), 16) for n in (1, 2, 3, 4)]
     widths = {n for n in (16, 32, 64, 96, 128, *even) if n <= min(_MOST_COLUMNS, even[0])}
     space.untimed = True
     space.knob("columns", sorted(widths), 64)
     space.knob("groups", [1, 2, 3], 2)
     space.knob("halves", [2, 1])
-    space.knob("stages", [2, 3, 4, 5, 6, 8], 4)
-    space.knob("overlap", [False, True])
+    space.knob("stages", [2, 3, 4, 5, 6, 8], 3)
+    space.knob("relay", [True, False] if task.gpu.capability == 90 else [False])
+    space.knob("overlap", [False, True] if task.gpu.capability == 90 else [False])
+    space.require("only a relay overlaps", lambda c: c["relay"] or not c["overlap"])
+    space.prefer(lambda c: c["relay"] == (task.gpu.capability == 90))
     space.couple("columns", "groups", "stages")
 
 
 def block_of(c: Config, depth: int) -> tuple:
     """The fields of `HeldRows`."""
-    return 64 * c["groups"], c["columns"], depth, 128 * c["groups"], 1, c["halves"], c["overlap"]
+    return (
+        64 * c["groups"],
+        c["columns"],
+        depth,
+        128 * c["groups"],
+        1,
+        c["halves"],
+        c["relay"],
+        c["overlap"],
+    )

@@ -20,6 +20,7 @@ from tunecli.templates.cuda.product.estimate import (
     resident,
     within_limits,
 )
+from tunecli.templates.cuda.product.relay import RelayedProduct
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 32, 48, 64, 128)
 
@@ -48,7 +49,8 @@ class Implicit(Method):
     def engine(self, layer: Layer, config: Config) -> Engine: ...
 
     def product(self, layer: Layer, shape: Shape, config: Config) -> Product:
-        return Product(layer, shape, self.engine(layer, config), config)
+        kind = RelayedProduct if config.get("relay") else Product
+        return kind(layer, shape, self.engine(layer, config), config)
 
     def add_layer_knobs(self, space: Space, task: Task, tolerance: float) -> None:
         """Those that apply only where the product is the whole layer."""
@@ -98,4 +100,5 @@ class Implicit(Method):
         if config["repack"]:
             layer = emit_repack(frame, layer, config["repack"])
         product = self.product(layer, Shape.of(layer, config["slide"]), config)
-        product.emit(frame, plain_weight(task.layer), resident(product, task.gpu))
+        packed = product.pack(frame, plain_weight(task.layer))
+        product.emit(frame, packed, resident(product, task.gpu))

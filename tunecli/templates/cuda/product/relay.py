@@ -19,7 +19,6 @@ from tunecli.templates.cuda.product.block import (
     InputRows,
     Product,
     Shape,
-    Weight,
 )
 from tunecli.templates.tir import Expr, Memory
 
@@ -85,12 +84,11 @@ class RelayedProduct(Product):
         fetching = self.passes <= _MOST_PASSES
         return fetching and self.engine.registers + _OWN_REGISTERS <= self._allowed_registers
 
-    def emit(self, frame: Frame, weight: Weight, resident: int) -> None:
-        self.emit_if(frame, weight, lambda k: True)
+    def emit(self, frame: Frame, packed: str, resident: int) -> None:
+        self.emit_if(frame, packed, lambda k: True)
 
-    def emit_if(self, frame: Frame, weight: Weight, wanted: Callable[[Launch], Expr]) -> None:
+    def emit_if(self, frame: Frame, packed: str, wanted: Callable[[Launch], Expr]) -> None:
         """`wanted` may read only what was written two launches ago, or earlier."""
-        packed = self.pack(frame, weight)
         with self.launch(frame, min(self.blocks, frame.gpu.multiprocessors), 1) as (k, written):
             turn, runs = _Turn(self, k), wanted(k)
             with k.when(k.thread < self.stages):

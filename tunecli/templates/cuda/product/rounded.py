@@ -25,6 +25,7 @@ from tunecli.templates.cuda.guard.weights import VECTOR, Weighing
 from tunecli.templates.cuda.product.block import Block, Shape, plain_weight
 from tunecli.templates.cuda.product.estimate import resident
 from tunecli.templates.cuda.product.halves import Halved
+from tunecli.templates.cuda.product.relay import RelayedProduct
 from tunecli.templates.cuda.product.scaled import power_below
 from tunecli.templates.cuda.product.tensor import Wgmma
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
@@ -54,7 +55,8 @@ def _fallback(task: Task) -> Config:
     space = Halved().layer_space(task, 0.0)
     space.knob("split", [1])
     space.knob("repack", [0])
-    space.require("it is one launch", lambda c: c["split"] == 1 and not c["repack"])
+    space.knob("relay", [True])
+    space.require("it is one launch", lambda c: c["split"] == 1 and not c["repack"] and c["relay"])
     return space.default
 
 
@@ -162,7 +164,7 @@ class Rounded(Method):
     def declines_layer(self, task: Task) -> str | None:
         if task.packs_each_call:
             return "scaling the weights takes too long unless they are constant"
-        return Halved().declines_layer(task)
+        return super().declines_layer(task) if task.gpu.capability == 90 else "it needs sm_90"
 
     def layer_space(self, task: Task, tolerance: float) -> Space:
         space = self.method.layer_space(replace(task, layer=_in_float16(task.layer)), tolerance)
@@ -181,7 +183,9 @@ class Rounded(Method):
         rounding.emit()
         fast = self.method.product(rounding.copy, Shape.of(rounding.copy, config["slide"]), config)
         fast.factors = rounding.factors
-        fast.emit(frame, rounding.weight, resident(fast, task.gpu))
+        fast.emit(frame, fast.pack(frame, rounding.weight), resident(fast, task.gpu))
         own = _fallback(replace(task, layer=readable))
-        exact = Halved().product(readable, Shape.of(readable, own["slide"]), own)
-        exact.emit_if(frame, plain_weight(layer), rounding.any_noted)
+        exact = RelayedProduct(
+            readable, Shape.of(readable, own["slide"]), Halved().engine(readable, own), own
+        )
+        exact.emit_if(frame, exact.pack(frame, plain_weight(layer)), rounding.any_noted)

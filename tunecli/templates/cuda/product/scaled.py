@@ -1,4 +1,4 @@
-"""Float32 on Hopper's tensor cores, each operand scaled into two float16 halves.
+"""Float32 on tensor cores, each operand scaled into two float16 halves.
 
     for each step, and each row of its inputs:
         multiply the inputs by their channels' gains, and scale the row's largest to 2¹⁴
@@ -17,9 +17,9 @@ from tunecli.core.space import Config
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit.frame import Frame, Launch
-from tunecli.templates.cuda.product.block import Block, Shape, Weight
+from tunecli.templates.cuda.product.block import Block, Product, Weight
 from tunecli.templates.cuda.product.halves import Halved
-from tunecli.templates.cuda.product.held import LINE, HeldProduct, HeldRows, Term, block_of
+from tunecli.templates.cuda.product.held import LINE, HeldRows, Term, block_of
 from tunecli.templates.tir import Expr, Memory, ravel
 
 # (kernel, group, input channel) -> about the size of that channel's weights
@@ -103,58 +103,56 @@ class Scaled(HeldRows):
         return size * k.number(2.0 ** (-2 * _TOP))
 
 
-class ScaledProduct(HeldProduct):
-    engine: Scaled
-    gain: Gain  # is set before it is emitted
-    _column_sizes: str
+def pack_scaled(frame: Frame, product: Product, weight: Weight, gain: Gain) -> str:
+    """In place of the product's own `pack`. It also gives the product its columns' factors."""
+    e, shifts, extents = product.engine, len(product.shape.shifts), product.weight_extents
+    assert isinstance(e, Scaled)
 
-    def _gain_at(self, k: Launch, tile: Sequence[Expr], depth: Expr) -> Expr:
+    def gain_at(k: Launch, tile: list[Expr], depth: Expr) -> Expr:
         group, *_, step = tile
-        channel = k.mod(step * self.engine.depth + depth, self.layer.in_channels)
-        return power_below(k, self.gain(k, group, channel))
+        channel = k.mod(step * e.depth + depth, product.layer.in_channels)
+        return power_below(k, gain(k, group, channel))
 
-    def pack(self, frame: Frame, weight: Weight) -> str:
-        e, shifts, extents = self.engine, len(self.shape.shifts), self.weight_extents
+    def balanced(k: Launch, tile: list[Expr], shift: Expr, depth: Expr, column: Expr) -> Expr:
+        value = k.let(product.weight_at(k, weight, tile, shift, depth, column))
+        divisor = gain_at(k, tile, depth)
+        return k.let(k.select(divisor > k.number(0), value / divisor, value))
 
-        def balanced(k: Launch, tile: list[Expr], shift: Expr, depth: Expr, column: Expr) -> Expr:
-            value = k.let(self.weight_at(k, weight, tile, shift, depth, column))
-            divisor = self._gain_at(k, tile, depth)
-            return k.let(k.select(divisor > k.number(0), value / divisor, value))
+    columns = [*extents[:-1], e.columns]
+    sizes = frame.reserve("sizes", "float32", math.prod(columns), "packed")
+    with frame.each("sizes", [*columns, 32], packing=True) as (k, (*outer, column, lane)):
+        largest = k.variable(k.number(_LEAST_SCALED), "largest")
+        turns = [product.all_steps, shifts, e.depth // 32]
+        with k.rolled(math.prod(turns)) as turn:
+            step, shift, part = k.unravel(turn, turns)
+            value = balanced(k, [*outer, step], shift, 32 * part + lane, column)
+            largest.value = k.max(largest.value, k.abs(value))
+        size = power_below(k, k.across_lanes(largest.value, 32, k.max))
+        k.write(k.memory(sizes), ravel([*outer, column], columns), size)
 
-        self.factors = self._sizes
-        columns = [*extents[:-1], e.columns]
-        self._column_sizes = frame.reserve("sizes", "float32", math.prod(columns), "packed")
-        with frame.each("sizes", [*columns, 32], packing=True) as (k, (*outer, column, lane)):
-            largest = k.variable(k.number(_LEAST_SCALED), "largest")
-            turns = [self.all_steps, shifts, e.depth // 32]
-            with k.rolled(math.prod(turns)) as turn:
-                step, shift, part = k.unravel(turn, turns)
-                value = balanced(k, [*outer, step], shift, 32 * part + lane, column)
-                largest.value = k.max(largest.value, k.abs(value))
-            size = power_below(k, k.across_lanes(largest.value, 32, k.max))
-            k.write(k.memory(self._column_sizes), ravel([*outer, column], columns), size)
+    packed = frame.reserve("weights", "float32", product.weights, "packed")
+    with frame.each("pack", [math.prod(extents), product.weight_tile], packing=True) as (k, at):
+        tile, to = k.unravel(at[0], extents), at[0] * product.weight_tile + at[1]
+        for is_gain in k.branches(at[1] < e.header):
+            if is_gain:
+                k.write(k.memory(packed), to, gain_at(k, tile, at[1]))
+                continue
+            shift, place = k.unravel(k.let(at[1] - e.header), [shifts, e.columns * LINE])
+            depth, column = e.weight_index(k, place)
+            size = k.read(k.memory(sizes), ravel([*tile[:-1], column], columns))
+            first, second = k.variable(k.number(0)), k.variable(k.number(0))
+            with k.rolled(2) as i:  # a weight's code is long
+                first.value = second.value
+                second.value = balanced(k, tile, shift, depth + i, column) * _scale_for(k, size)
+            word = e.weight_word(k, first.value, second.value, place)
+            k.write(k.memory(packed), to, k.bits_as(word, "float32"))
 
-        packed = frame.reserve("weights", "float32", self.weights, "packed")
-        with frame.each("pack", [math.prod(extents), self.weight_tile], packing=True) as (k, at):
-            tile, to = k.unravel(at[0], extents), at[0] * self.weight_tile + at[1]
-            for is_gain in k.branches(at[1] < e.header):
-                if is_gain:
-                    k.write(k.memory(packed), to, self._gain_at(k, tile, at[1]))
-                    continue
-                shift, place = k.unravel(k.let(at[1] - e.header), [shifts, e.columns * LINE])
-                depth, column = e.weight_index(k, place)
-                size = k.read(k.memory(self._column_sizes), ravel([*tile[:-1], column], columns))
-                first, second = k.variable(k.number(0)), k.variable(k.number(0))
-                with k.rolled(2) as i:  # a weight's code is long
-                    first.value = second.value
-                    second.value = balanced(k, tile, shift, depth + i, column) * _scale_for(k, size)
-                word = e.weight_word(k, first.value, second.value, place)
-                k.write(k.memory(packed), to, k.bits_as(word, "float32"))
-        return packed
+    def factors(block: Block, column: Expr) -> Memory:
+        first = block.weight_column * e.columns + column
+        return block.k.load(block.k.memory(sizes) + first, e.run)
 
-    def _sizes(self, block: Block, column: Expr) -> Memory:
-        first = block.weight_column * self.engine.columns + column
-        return block.k.load(block.k.memory(self._column_sizes) + first, self.engine.run)
+    product.factors = factors
+    return packed
 
 
 class ScaledHalves(Halved):
@@ -167,6 +165,3 @@ class ScaledHalves(Halved):
 
     def engine(self, layer: Layer, config: Config) -> HeldRows:
         return Scaled(*block_of(config, 2 * LINE // config["halves"]))
-
-    def product(self, layer: Layer, shape: Shape, config: Config) -> HeldProduct:
-        return ScaledProduct(layer, shape, self.engine(layer, config), config)

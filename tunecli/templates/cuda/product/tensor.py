@@ -14,9 +14,8 @@ from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit import ptx
 from tunecli.templates.cuda.emit.frame import Launch
 from tunecli.templates.cuda.emit.views import widest
-from tunecli.templates.cuda.product.block import Engine, Product, Shape
+from tunecli.templates.cuda.product.block import Engine
 from tunecli.templates.cuda.product.implicit import Implicit
-from tunecli.templates.cuda.product.relay import RelayedProduct
 from tunecli.templates.tir import Expr, Memory, round_up
 
 DEPTH = 64
@@ -247,7 +246,3 @@ class Wgmma(Implicit):
         space.require("a relay has up to three groups", lambda c: not c["relay"] or c["groups"] < 4)
         space.prefer(lambda c: not c["relay"])  # it has not been timed
         space.also_start(relay=True, groups=2, slide=True)
-
-    def product(self, layer: Layer, shape: Shape, config: Config) -> Product:
-        kind = RelayedProduct if config["relay"] else Product
-        return kind(layer, shape, self.engine(layer, config), config)

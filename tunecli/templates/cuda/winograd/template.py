@@ -16,7 +16,7 @@ from tunecli.templates.cuda.guard.guarded import Guard
 from tunecli.templates.cuda.product.estimate import product_model, resident
 from tunecli.templates.cuda.product.gemm import Gemm
 from tunecli.templates.cuda.product.implicit import Implicit, constrain, remembered
-from tunecli.templates.cuda.product.scaled import Gain, ScaledHalves, ScaledProduct
+from tunecli.templates.cuda.product.scaled import Gain, Scaled, ScaledHalves, pack_scaled
 from tunecli.templates.cuda.winograd.tiles import Tiled
 from tunecli.templates.cuda.winograd.transforms import VECTOR, Transform
 from tunecli.templates.tir import Expr
@@ -164,9 +164,11 @@ class Winograd(Method):
         guard = Guard(frame, layer, readable, tiled.all_axes)
         tiled.emit_inputs(frame, inputs, readable.x, guard.survey)
         product = tiled.product(self.method, config)
-        if isinstance(product, ScaledProduct):
-            product.gain = _gain(tiled, guard)
-        product.emit(frame, tiled.weight, resident(product, task.gpu))
+        if isinstance(product.engine, Scaled):
+            packed = pack_scaled(frame, product, tiled.weight, _gain(tiled, guard))
+        else:
+            packed = product.pack(frame, tiled.weight)
+        product.emit(frame, packed, resident(product, task.gpu))
         written = into_parts(frame, layer, 1) if config["unpack"] else layer
         tiled.emit_outputs(frame, outputs, written, guard.judging)
         if config["unpack"]:
