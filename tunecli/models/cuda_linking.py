@@ -30,7 +30,7 @@ def compile_node(cache: Cache, gpu: Gpu, order: Order) -> Entry:
     with tempfile.NamedTemporaryFile(suffix=".module") as file:
         (path := Path(file.name)).write_bytes(Image.build(program, gpu)[0].device)
         return cache.write(
-            order.key, {"signature": asdict(program.signature), "starts": starts}, path
+            order.key, {"signature": program.signature.to_json(), "starts": starts}, path
         )
 
 
@@ -52,7 +52,7 @@ def link_model(
     program = driver(gpu, graph, Placement(graph, abilities), [_callee(e) for _, e in kernels])
     files = dict.fromkeys(cache.folder / entry["file"] for _, entry in kernels)
     parts = [{"op": order.op.op} | asdict(order.candidate) for order, _ in kernels]
-    entry = {"machine": vars(gpu.machine), "signature": asdict(program.signature), "nodes": parts}
+    entry = {"machine": vars(gpu.machine), "signature": program.signature.to_json(), "nodes": parts}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.so")
         save_with_modules(program, gpu, [file.read_bytes() for file in files], path)

@@ -125,15 +125,20 @@ def _without_tf32(device: Any) -> Iterator[None]:
     if device.type != "cuda":
         yield
         return
-    kinds = torch.backends.cudnn.conv, torch.backends.cuda.matmul
-    before = [kind.fp32_precision for kind in kinds]
+    strict: Any
+    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+    if hasattr(cudnn, "conv"):
+        kinds, name, strict = (cudnn.conv, matmul), "fp32_precision", "ieee"
+    else:  # before PyTorch 2.9
+        kinds, name, strict = (cudnn, matmul), "allow_tf32", False
+    before = [getattr(kind, name) for kind in kinds]
     try:
         for kind in kinds:
-            kind.fp32_precision = "ieee"
+            setattr(kind, name, strict)
         yield
     finally:
-        for kind, precision in zip(kinds, before, strict=True):
-            kind.fp32_precision = precision
+        for kind, setting in zip(kinds, before, strict=True):
+            setattr(kind, name, setting)
 
 
 def _agree(ours: Any, theirs: Any) -> bool:
