@@ -123,6 +123,8 @@ def hard_weights(rng, x, w):
         x * np.exp(rng.normal(0, 2, x.shape)),
         w * np.exp(rng.normal(0, 2, w.shape)),
     )
+    uneven = (np.abs(x) + 5) * np.exp(rng.normal(0, 2, (*x.shape[:-2], 1, 1)))
+    yield "one sign, on pixels of all sizes", uneven, np.abs(w) + np.abs(w).mean()
     for size in 1e-20, 1e-6, 1e6, 1e20:
         yield f"all of size {size:g}", x, w * size
 

@@ -38,6 +38,8 @@ USUAL_ALLOWANCE = 3.5e-6
 # The worst of millions of errors, over their root mean square. They have long tails, as each is
 # a rounding times a product that is random too.
 _WORST_ERROR = 9
+# Up to these values of (Σ w)² / Σ w², for one tap and for all, that margin covers a sum's growth.
+_SAFE_TAP_COHERENCE, _SAFE_COHERENCE = 5, 25
 # Pixels' energies are kept within this range, so that their sums neither vanish nor overflow.
 _LEAST_ENERGY, _MOST_ENERGY, _NOT_ZERO = 1e-30, 1e30, 1e-37
 _MOST_INPUT, _MOST_WEIGHT = 1e30, 1e15  # beyond these, a transform could overflow
@@ -173,6 +175,26 @@ def pixel_energies(e: Emitter, floor: Expr, energy: Expr, peak: Expr) -> tuple[E
         e.larger(lower, not_zero * e.like(_NOT_ZERO, energy)),
         e.larger(not_zero * e.like(_LEAST_ENERGY, energy), upper),
     )
+
+
+def coherent_energy(e: Emitter, by_tap: Expr, whole: Expr) -> Expr:
+    """Of an output channel's evened weights: what is left of them where inputs do not cancel.
+
+    `by_tap` adds up the squares of each tap's Σ w, and `whole` is Σ w over all the taps.
+    """
+    return e.larger(
+        by_tap * e.like(1 / _SAFE_TAP_COHERENCE, by_tap),
+        whole * whole * e.like(1 / _SAFE_COHERENCE, whole),
+    )
+
+
+def leak_factor(e: Emitter, coherence: Expr) -> Expr:
+    """On the upper energies, for weights that mostly share a sign.
+
+    Inputs with a mean then add up instead of cancelling, and so the tile's sums round more.
+    `coherence` is the greatest `coherent_energy` of an output channel, over its Σ w².
+    """
+    return e.larger(coherence, e.like(1, coherence))
 
 
 def verdict(e: Emitter, own: Expr, leak: Expr, limit: float) -> Expr:

@@ -35,6 +35,8 @@ class Guard:
     def _survey(self, k: Launch, pixel: Expr, lane: Expr, exists: Expr) -> None:
         both = survey_pixel(k, self._readable, self.weighing, pixel, lane)
         with k.when(k.all(exists, lane == 0)):
+            group = k.div(pixel, pixels_of(self._layer) // self._layer.groups)
+            k.write(both, 1, k.read(both, 1) * self.weighing.leak_factor(k, group))
             k.copy(k.memory(self._energies) + 2 * pixel, both, 2)
             with k.when(pixel < self._repair.counters):
                 self._repair.clear(k, pixel, self.survey.items)

@@ -42,6 +42,12 @@ class Weighing:
         for again in False, True:
             self._weigh_outputs(again)
             self._weigh_inputs()
+        self._coherences = frame.reserve("coherences", "float32", columns)
+        self._leak_factors = frame.reserve("leak_factors", "float32", layer.groups, "packed")
+        self._find_leak_factors()
+
+    def leak_factor(self, k: Launch, group: Expr) -> Expr:
+        return k.read(k.memory(self._leak_factors), group)
 
     def rows(self, k: Launch, group: Expr) -> ChannelWeights:
         """Where the group's are. Each row is padded with zeros to whole vectors."""
@@ -116,6 +122,36 @@ class Weighing:
             )
             for row, energy in zip(self.rows(k, group), found, strict=True):
                 k.write(row, c, k.pure("float64", "sqrt", energy).astype("float32"))
+
+    def _find_leak_factors(self) -> None:
+        """A warp for each output channel's coherence, then one for each group's greatest."""
+        layer, (groups, outs, ins) = self.layer, self._pairs
+        with self.frame.each("coherences", [groups, outs, 32], packing=True) as (k, at):
+            group, out, lane = at
+            by_tap, whole, apart = (k.variable(_wide(k, 0)) for _ in range(3))
+            with k.loop(layer.taps) as tap:
+                taps = k.unravel(tap, [window.kernel for window in layer.windows])
+                total = k.variable(_wide(k, 0))
+                with k.strided(lane, 32, ins) as c:
+                    w = k.read(k.memory(layer.w.name), layer.w.at(out, group, c, taps))
+                    typical = k.read(self.rows(k, group).typical, c)
+                    w = _ratio(k, w.astype("float64"), typical.astype("float64"))
+                    total.value += w
+                    apart.value += w * w
+                own = k.let(k.across_lanes(total.value, 32, add))
+                by_tap.value += own * own
+                whole.value += own
+            together = guard.coherent_energy(k, by_tap.value, whole.value)
+            coherence = _ratio(k, together, k.across_lanes(apart.value, 32, add))
+            k.write(k.memory(self._coherences), group * outs + out, coherence.astype("float32"))
+        with self.frame.each("leak_factors", [groups, 32], packing=True) as (k, (group, lane)):
+            most = k.variable(k.number(0))
+            with k.strided(lane, 32, outs) as out:
+                most.value = k.max(
+                    most.value, k.read(k.memory(self._coherences), group * outs + out)
+                )
+            factor = guard.leak_factor(k, k.let(k.across_lanes(most.value, 32, k.max)))
+            k.write(k.memory(self._leak_factors), group, factor)
 
 
 def _wide(k: Launch, value: float) -> Expr:

@@ -14,7 +14,7 @@ from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.multiply import unrolled
 from tunecli.templates.x86.emit.vector import Lanes, lanes_of
 from tunecli.templates.x86.winograd.repair import Repair
-from tunecli.templates.x86.winograd.scales import Balance
+from tunecli.templates.x86.winograd.scales import Balance, ratio
 
 BURST = 4  # vectors of a map that are summed at once, so up to three are read past its end
 _TOGETHER = 2  # pixels, which share the loads of the weights
@@ -61,6 +61,7 @@ class Survey:
         frame.reserve(region("factors"), "float64", factors, "shared")
         size = layer.groups * len(ChannelWeights._fields) * self._padded_channels
         frame.reserve(region("channel_weights"), "float32", size, "packed")
+        frame.reserve(region("leak_factors"), "float32", layer.groups, "packed")
         frame.reserve(region("pixel_sums"), "float32", len(PixelSums._fields) * lanes**2, "private")
         for role in "lower", "upper":
             size = layer.batch * layer.groups * self.map_size + BURST * lanes
@@ -72,10 +73,31 @@ class Survey:
             repair.pack_channel(f, group, c)
             self._sum_taps(f, repair, group, c)
 
-    def weigh_channels(self, f: Function) -> None:
+    def weigh_channels(self, f: Function, repair: Repair) -> None:
         """Once all the weights are packed. It is too little work to share out."""
         with f.loop(self.layer.groups) as group:
             self._weigh_channels(f, group)
+            factor = guard.leak_factor(f, self._coherence(f, repair, group))
+            f.write(self.memory(f, "leak_factors"), group, f.shuffle([factor], [0]))
+
+    def _coherence(self, f: Function, repair: Repair, group: Expr) -> Expr:
+        """See `guard.leak_factor`."""
+        lanes, zero = self.lanes, f.splat(0, self.lanes, "float32")
+        typical, most = self._channel_weights(f, group)[1], f.variable(zero)
+        with f.loop(self._columns) as column:
+            by_tap, whole, apart = (f.variable(zero) for _ in range(3))
+            with f.loop(self.layer.taps) as tap:
+                total = f.variable(zero)
+                with f.loop(self.layer.in_channels) as c:
+                    w = f.load(repair.weights(f, group, column, tap, c), 0, lanes)
+                    w = f.let(ratio(f, w, f.splat(f.read(typical, c), lanes)))
+                    total.value += w
+                    apart.value = f.fma(w, w, apart.value)
+                by_tap.value = f.fma(total.value, total.value, by_tap.value)
+                whole.value += total.value
+            together = guard.coherent_energy(f, by_tap.value, whole.value)
+            most.value = f.larger(ratio(f, together, apart.value), most.value)
+        return f.let(f.across(most.value, f.larger))
 
     def _energies(self, f: Function, group: Expr, c: Expr, column: Expr) -> Memory:
         at = ((group * self.layer.in_channels + c) * self._columns + column) * self.lanes
@@ -149,8 +171,9 @@ class Survey:
                 x = f.memory(layer.x.name) + f.let(layer.x.at(n, group, 0, [*line, first]))
                 sums = sum_pixels(f, x, count, self._channel_weights(f, group))
                 peak = f.let(guard.marked_peak(f, sums))
-                found = guard.pixel_energies(f, sums.floor, sums.energy, peak)
-                energies[0].value, energies[1].value = found
+                lower, upper = guard.pixel_energies(f, sums.floor, sums.energy, peak)
+                factor = f.splat(f.read(self.memory(f, "leak_factors"), group), lanes)
+                energies[0].value, energies[1].value = lower, upper * factor
             for role, energy in zip(("lower", "upper"), energies, strict=True):
                 f.store(self.memory(f, role), number * lanes, energy.value)
 

@@ -108,7 +108,7 @@ class Winograd(WinogradPlan):
     def pack(self, f: Function) -> None:
         super().pack(f)
         if self.guard:
-            self.guard.survey.weigh_channels(f)
+            self.guard.survey.weigh_channels(f, self.guard.repair)
 
     def run(self, f: Function) -> None:
         with self.guard.around(f) if self.guard else nullcontext():
