@@ -71,7 +71,10 @@ class Builder:
             return x.reshaped(shape)
         if x.size != math.prod(shape):
             raise Unsupported("it reshapes in a way that does not hold for every size")
-        return x.reshaped(shape) or self._row_major(x).reshaped(shape)
+        if view := x.reshaped(shape):
+            return view
+        order = x.order_for(shape)
+        return self._row_major(x.permuted(order)).permuted(inverse(order)).reshaped(shape)
 
     def permute(self, x: Item, order: Sequence[int]) -> Any:
         if isinstance(x, Value):
@@ -215,6 +218,8 @@ class Builder:
         """`padding` has [before, after] for every axis."""
         if any(amount < 0 for pair in padding for amount in pair):
             raise Unsupported("it crops")
+        if not np.any(padding) and isinstance(x, Value):
+            return x
         y = self.along_axes("pad", x, {"padding": padding}, mode=mode, value=value)
         if (mode, value) == ("constant", 0) and isinstance(x, Value) and x.shape[:2] == y.shape[:2]:
             self._zero_padded[y] = x, padding[2:]

@@ -1,9 +1,9 @@
 """A model's tensor as a view of a flat one, so that most reshapes and permutations cost nothing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import zip_longest
+from itertools import pairwise, zip_longest
 
 from tunecli.core.sizes import Extent, usual
 
@@ -52,21 +52,39 @@ class Value:
         )
         return replace(self, shape=shape, strides=strides)
 
-    def reshaped(self, shape: Sequence[int]) -> "Value | None":
+    def reshaped(self, shape: Sequence[Extent]) -> "Value | None":
         """None if that needs a copy: where axes would merge that are not neighbours in memory."""
-        old = [(n, stride) for n, stride in zip(self.shape, self.strides, strict=True) if n != 1]
-        strides, have, wanted = [0] * len(shape), 1, 1
-        # From the innermost axis outward, old and new axes fall into groups of equal size.
-        for axis in reversed([axis for axis, n in enumerate(shape) if n != 1]):
-            if have == wanted:
-                (have, step), wanted = old.pop(), 1
-            strides[axis], wanted = step * wanted, wanted * shape[axis]
-            while usual(have) < usual(wanted):
-                size, stride = old.pop()
-                if stride != step * have:
-                    return None
-                have *= size
+        strides = [0] * len(shape)
+        for old, new in _groups(self.shape, shape):
+            pairs = pairwise(old)
+            if any(self.strides[a] != self.strides[b] * self.shape[b] for a, b in pairs):
+                return None
+            step = self.strides[old[-1]]
+            for axis in reversed(new):
+                strides[axis], step = step, step * shape[axis]
         return replace(self, shape=tuple(shape), strides=tuple(strides))
+
+    def order_for(self, shape: Sequence[Extent]) -> list[int]:
+        """The order of axes, most like the present one, in which it could be so reshaped."""
+        groups = [old for old, _ in _groups(self.shape, shape)]
+        groups.sort(key=lambda axes: -max(usual(self.strides[axis]) for axis in axes))
+        single = [axis for axis, size in enumerate(self.shape) if size == 1]
+        return single + [axis for axes in groups for axis in axes]
+
+
+def _groups(old: Sequence[Extent], new: Sequence[Extent]) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes that have equal sizes in both shapes, without axes of size 1."""
+    waiting = [[axis for axis, size in enumerate(shape) if size != 1] for shape in (old, new)]
+    while waiting[0]:
+        before, after = [waiting[0].pop(0)], [waiting[1].pop(0)]
+        while (have := math.prod(old[a] for a in before)) != (
+            wanted := math.prod(new[a] for a in after)
+        ):
+            if waiting[0] and usual(have) <= usual(wanted):
+                before.append(waiting[0].pop(0))
+            else:
+                after.append(waiting[1].pop(0))
+        yield before, after
 
 
 def broadcast_shape(shapes: Sequence[Sequence[Extent]]) -> tuple[Extent, ...] | None:

@@ -24,9 +24,9 @@ a long phase may be cut into pieces. These are handled in one of two ways:
   in the product's columns.
 
 Give the example a stride of 2. Its outputs then read x0 x1 x2 and x2 x3 x4, so the taps w0 and w2
-meet only even inputs, and w1 only odd ones: two phases. Apart, the first has 3 points and the second
-2, which makes 5. Folded with `piece` 2, the second is padded to [w1, 0]. Then there are 3 points,
-and each is a sum of 2 terms.
+meet only even inputs, and w1 only odd ones: two phases. Apart, the first has 3 points and the
+second 2, which makes 5. Folded with `piece` 2, the second is padded to [w1, 0]. Then there are 3
+points, and each is a sum of 2 terms.
 
 A tile of 1 with pieces of 1 leaves the axis untransformed.
 """

@@ -157,8 +157,7 @@ def _pixel_shuffle(b: Builder, a: Any, shape: Shape) -> Any:
     _require(len(shape) == 4, "it is not on a batch of images")
     factor = a.upscale_factor
     parts = b.reshape(a.self, [*shape[:2], factor, factor, *a.self.shape[2:]])
-    pixels = b.reshape(b.permute(parts, [0, 4, 2, 5, 3, 1]), [shape[0], *shape[2:], shape[1]])
-    return b.permute(pixels, [0, 3, 1, 2])
+    return b.reshape(b.permute(parts, [0, 1, 4, 2, 5, 3]), shape)
 
 
 @_rule("constant_pad_nd pad")

@@ -45,7 +45,14 @@ def backend(
 def compile_traced(
     traced: fx.GraphModule, example_inputs: Sequence[Any], options: Options
 ) -> Callable[..., Any]:
-    if reason := _why_untouched(traced, example_inputs):
+    layers = [
+        node.meta.get("example_value")
+        for node in traced.graph.nodes
+        if getattr(node.target, "__name__", "").startswith(("conv", "linear"))
+    ]
+    if not layers and not any(map(_is_weight, example_inputs)):  # some lines between graph breaks
+        return traced.forward
+    if reason := _why_untouched(layers):
         warnings.warn(f"tunecli leaves this model to PyTorch: {reason}", stacklevel=2)
         return traced.forward
     keep_whole(traced)
@@ -91,14 +98,10 @@ def _is_weight(value: Any) -> bool:
     return isinstance(value, torch.nn.Parameter) or bool(marked)
 
 
-def _why_untouched(traced: fx.GraphModule, example_inputs: Sequence[Any]) -> str | None:
+def _why_untouched(layers: Sequence[Any]) -> str | None:
+    """`layers` are the fake results of the graph's convolutions and linear layers."""
     if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
         return "it runs under autocast"
-    layers = [
-        node.meta.get("example_value")
-        for node in traced.graph.nodes
-        if getattr(node.target, "__name__", "").startswith(("conv", "linear"))
-    ]
     if layers and all(map(_needs_gradients, layers)):
         return (
             "its layers need gradients. For inference, call it inside torch.inference_mode() "

@@ -7,13 +7,15 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from tunecli.torch import aten
 from tunecli.torch.translation import Translation, label
 
 _NAMES_SHOWN = 3
-_WORK_PER_ELEMENT = 10  # a pass over memory takes as long as so many multiply-adds
+_GATHERING = "embedding", "index", "index_select", "gather"  # which read little of their input
+_WORK_PER_ELEMENT = 5  # a pass over memory takes as long as so many multiply-adds
 
 
 def _work(node: fx.Node, values: Any) -> int:
@@ -21,8 +23,11 @@ def _work(node: fx.Node, values: Any) -> int:
     args, kwargs = fx.map_arg((node.args, node.kwargs), values.__getitem__)
     if count := flop_registry.get(getattr(node.target, "overloadpacket", None)):
         return count(*args, **kwargs, out_val=values[node])
-    tensors = [values[source] for source in node.all_input_nodes]
-    return _WORK_PER_ELEMENT * sum(t.numel() for t in tensors if isinstance(t, torch.Tensor))
+    name, result = aten.name_of(node.target), tree_leaves(values[node])
+    if "scaled_dot_product" in name:
+        return 4 * args[0].numel() * args[1].shape[-2]
+    read = [] if name in _GATHERING else [values[source] for source in node.all_input_nodes]
+    return _WORK_PER_ELEMENT * sum(t.numel() for t in read + result if isinstance(t, torch.Tensor))
 
 
 def _left(translation: Translation) -> dict[fx.Node, str]:
@@ -70,8 +75,7 @@ def explanation(translation: Translation) -> str:
 
 
 def warn_if_mostly_left(translation: Translation) -> bool:
-    """A graph between two of Dynamo's breaks that has no weights is not worth a word."""
-    if host_share(translation) <= 0.5 or not translation.has_weights:
+    if host_share(translation) <= 0.5:
         return False
     warnings.warn(
         "tunecli leaves most of this model's work to PyTorch, above all "

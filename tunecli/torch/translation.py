@@ -87,7 +87,6 @@ class Translation:
         self.values, self.left = values, dict[fx.Node, str]()  # why the host computes a node
         self.device = _device_of(values[node] for node in graph.find_nodes(op="placeholder"))
         self._constants = set(weights) - _written(graph)
-        self.has_weights = bool(weights or trained)
         self._trained, self._views = set(trained), set[fx.Node]()
         self.working: list[fx.Node] = []  # all that is neither a view, a constant nor a number
         for node in graph.nodes:

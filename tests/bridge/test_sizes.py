@@ -1,0 +1,30 @@
+"""Dynamo's dynamic shapes need one compilation, whatever sizes follow."""
+
+from unittest import mock
+
+from torch_checks import F, assert_same, nn, torch
+
+from tunecli.models.compiler import Compiler
+
+
+class Speech(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second = nn.Conv1d(1, 16, 10, 5), nn.Conv1d(16, 16, 3, padding=1)
+        self.last = nn.Linear(16, 4)
+
+    def forward(self, x):
+        h = F.gelu(self.first(x[:, None])).cumsum(1)  # which PyTorch computes
+        h = F.relu(self.second(h) + h)
+        return self.last(h.transpose(1, 2)), h.shape[-1] * 2
+
+
+def test_new_lengths_and_batches_compile_nothing():
+    torch.compiler.reset()
+    model = Speech().eval()
+    fast = torch.compile(model, backend="tunecli", dynamic=True)
+    assert_same(model, fast, torch.randn(3, 200), calls=2)
+    with mock.patch.object(Compiler, "build") as build:
+        for shape in (2, 21), (5, 1009), (2, 64):
+            assert_same(model, fast, torch.randn(shape), calls=2)
+    assert not build.called
