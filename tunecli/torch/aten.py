@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves
 
-from tunecli.core.sizes import symbols_in
+from tunecli.core.sizes import symbols_in, usual
 from tunecli.graph.builder import Builder
 from tunecli.graph.graph import Unsupported
 from tunecli.graph.values import Value
@@ -24,7 +24,7 @@ Rule = Callable[[Builder, Any, Shape], Any]
 
 RULES: dict[str, Rule] = {}  # by the operator's name, without its overload
 HEAVY = ("convolution", "addmm", "mm")  # those for which a native call is worth making
-_TAKING_SIZES = "view _unsafe_view reshape expand slice native_group_norm".split()
+_TAKING_SIZES = "view _unsafe_view reshape expand slice native_group_norm interpolate".split()
 _FORMULAS = {
     "add": "self + alpha * other",
     "sub": "self - alpha * other",
@@ -171,6 +171,11 @@ def _pad(b: Builder, a: Any, shape: Shape) -> Any:
 
 @_rule("interpolate")
 def _interpolate(b: Builder, a: Any, shape: Shape) -> Any:
+    if a.size and symbols_in([*a.size, *a.input.shape[2:]]):
+        pairs = list(zip(a.input.shape[2:], a.size, strict=True))
+        a.size, a.scale = None, [usual(out) // usual(size) for size, out in pairs]
+        whole = all(size * n == out for (size, out), n in zip(pairs, a.scale, strict=True))
+        _require(whole, "its scale varies with the input's size")
     keys: dict[str, Any] = {"size": a.size} if a.size else {"scale": a.scale}
     if a.mode.startswith("nearest"):
         _require(_picks_exactly(a, shape), "PyTorch's rounding picks other pixels at this scale")
@@ -189,7 +194,8 @@ def _picks_exactly(a: Any, shape: Shape) -> bool:
         scale = a.scale[axis] if a.scale else None
         step = 1 / Fraction(scale) if scale else Fraction(size, out)
         counted = torch.arange(size, dtype=torch.float32, device="cpu").view(1, 1, -1)
-        picked = torch.nn.functional.interpolate(counted, None if scale else out, scale, a.mode)
+        wanted = (None, float(scale)) if scale else (out, None)
+        picked = torch.nn.functional.interpolate(counted, *wanted, a.mode)
         centre = Fraction(a.mode == "nearest-exact", 2)
         if picked.flatten().tolist() != [int((o + centre) * step) for o in range(out)]:
             return False

@@ -6,6 +6,7 @@ Each is swapped for an operator of our own, which PyTorch computes by the origin
 
 import inspect
 from collections.abc import Callable
+from operator import getitem
 from typing import Any
 
 import torch
@@ -22,7 +23,7 @@ def _define(schema: str, function: Callable[..., Any]) -> Any:
 
 
 _INTERPOLATE = _define(
-    "interpolate(Tensor input, int[]? size, float[]? scale, str mode, bool? align) -> Tensor",
+    "interpolate(Tensor input, SymInt[]? size, float[]? scale, str mode, bool? align) -> Tensor",
     F.interpolate,
 )
 _INSTANCE_NORM = _define(
@@ -36,13 +37,21 @@ _NORMALIZE = _define(
     "normalize(Tensor input, int dim, float eps) -> Tensor",
     lambda x, dim, eps: F.normalize(x, dim=dim, eps=eps),
 )
-_PAD = _define("pad(Tensor input, int[] pad, str mode) -> Tensor", F.pad)
+_PAD = _define("pad(Tensor input, SymInt[] pad, str mode) -> Tensor", F.pad)
 
 Call = tuple[Any, ...]  # an operator, then its arguments
 
 
 def _numbers(values: Any, kinds: Any = int) -> bool:
     return isinstance(values, list | tuple) and all(isinstance(v, kinds) for v in values)
+
+
+def _sizes(values: Any) -> bool:
+    """Whole numbers, which Dynamo may have left symbolic."""
+    if not isinstance(values, list | tuple):
+        return False
+    examples = [v.meta.get("example_value") if isinstance(v, fx.Node) else v for v in values]
+    return _numbers(examples, int | torch.SymInt)
 
 
 def _interpolate(
@@ -55,8 +64,15 @@ def _interpolate(
     antialias: bool = False,
 ) -> Call | None:
     given, rank = size or scale_factor, input.meta["example_value"].ndim - 2
+    if isinstance(given, fx.Node) and isinstance(given.meta.get("example_value"), tuple):
+        with given.graph.inserting_after(given):  # such as another tensor's shape[2:]
+            items = [given.graph.call_function(getitem, (given, at)) for at in range(rank)]
+        for item, example in zip(items, given.meta["example_value"], strict=True):
+            item.meta["example_value"] = example
+        given = items
     given = list(given) if isinstance(given, list | tuple) else [given] * rank
-    if recompute_scale_factor or antialias or mode == "area" or not _numbers(given, int | float):
+    plain = _sizes(given) if size else _numbers(given, int | float)
+    if recompute_scale_factor or antialias or mode == "area" or not plain:
         return None
     sizes, scales = (given, None) if size else (None, list(map(float, given)))
     return _INTERPOLATE, input, sizes, scales, mode, align_corners
@@ -89,7 +105,7 @@ def _normalize(input: Any, p: Any = 2, dim: Any = 1, eps: Any = 1e-12) -> Call |
 
 
 def _pad(input: Any, pad: Any, mode: str = "constant", value: Any = None) -> Call | None:
-    return (_PAD, input, list(pad), mode) if mode != "constant" and _numbers(pad) else None
+    return (_PAD, input, list(pad), mode) if mode != "constant" and _sizes(pad) else None
 
 
 _SWAPS: dict[Any, Callable[..., Call | None]] = {
