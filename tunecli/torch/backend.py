@@ -31,7 +31,7 @@ from tunecli.torch.whole import keep_whole
 
 # So many shapes get kernels at once. After them, only a shape that keeps coming back does.
 _EAGER_SHAPES, _CALLS_TO_EARN_KERNELS = 8, 8
-_SHARE_FOR_ANY_SIZE = 0.1  # of the work, that is worth giving up so as never to compile again
+_SHARE_FOR_ANY_SIZE = 0.25  # of the work, that is worth giving up so as never to compile again
 _MOST_COUNTED_SHAPES = 10_000
 
 
