@@ -178,7 +178,7 @@ def _of_deformable(op: DeformableConv, ordinary: Arrays, tolerance: float) -> Un
     # The reference computes as many outputs as it is given offsets for.
     crop = op.ordered(slice(1), slice(None), [slice(n) for n in size])
     arrays = widened({k: a[crop] if k in ("offset", "mask") else a for k, a in inputs.items()})
-    squares = {name: np.square(arrays[name]) for name in ("input", "mask") if name in arrays}
+    squares = {name: np.square(a) for name, a in arrays.items() if name in ("input", "mask")}
     squares["weight"] = np.full_like(arrays["weight"], np.square(arrays["weight"]).mean())
     values, energy = (
         channels_last(op.reference(given)[0], op.layout)[0, :, :, None]

@@ -188,13 +188,13 @@ def coherent_energy(e: Emitter, by_tap: Expr, whole: Expr) -> Expr:
     )
 
 
-def leak_factor(e: Emitter, coherence: Expr) -> Expr:
-    """On the upper energies, for weights that mostly share a sign.
+def lower_for_coherence(e: Emitter, lower: Expr, upper: Expr, coherence: Expr) -> Expr:
+    """A pixel's lower energy, kept so far below its upper one as weights that share a sign need.
 
-    Inputs with a mean then add up instead of cancelling, and so the tile's sums round more.
+    With those, inputs that have a mean add up instead of cancelling, and a tile's sums round more.
     `coherence` is the greatest `coherent_energy` of an output channel, over its Σ w².
     """
-    return e.larger(coherence, e.like(1, coherence))
+    return e.smaller(upper / e.larger(coherence, e.like(1, coherence)), lower)
 
 
 def verdict(e: Emitter, own: Expr, leak: Expr, limit: float) -> Expr:

@@ -11,6 +11,7 @@ The fast kernel always runs, as the host does not wait for the verdicts.
 from collections.abc import Sequence
 
 from tunecli.ops.conv.layer import Layer
+from tunecli.templates import guard
 from tunecli.templates.bilinear import Axis
 from tunecli.templates.cuda.emit.frame import Frame, Launch
 from tunecli.templates.cuda.emit.side import SideJob
@@ -36,7 +37,8 @@ class Guard:
         both = survey_pixel(k, self._readable, self.weighing, pixel, lane)
         with k.when(k.all(exists, lane == 0)):
             group = k.div(pixel, pixels_of(self._layer) // self._layer.groups)
-            k.write(both, 1, k.read(both, 1) * self.weighing.leak_factor(k, group))
+            found = k.read(both, 0), k.read(both, 1), self.weighing.coherence(k, group)
+            k.write(both, 0, guard.lower_for_coherence(k, *found))
             k.copy(k.memory(self._energies) + 2 * pixel, both, 2)
             with k.when(pixel < self._repair.counters):
                 self._repair.clear(k, pixel, self.survey.items)

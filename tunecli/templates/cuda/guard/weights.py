@@ -43,11 +43,12 @@ class Weighing:
             self._weigh_outputs(again)
             self._weigh_inputs()
         self._coherences = frame.reserve("coherences", "float32", columns)
-        self._leak_factors = frame.reserve("leak_factors", "float32", layer.groups, "packed")
-        self._find_leak_factors()
+        self._most_coherent = frame.reserve("most_coherent", "float32", layer.groups, "packed")
+        self._find_coherences()
 
-    def leak_factor(self, k: Launch, group: Expr) -> Expr:
-        return k.read(k.memory(self._leak_factors), group)
+    def coherence(self, k: Launch, group: Expr) -> Expr:
+        """See `guard.lower_for_coherence`."""
+        return k.read(k.memory(self._most_coherent), group)
 
     def rows(self, k: Launch, group: Expr) -> ChannelWeights:
         """Where the group's are. Each row is padded with zeros to whole vectors."""
@@ -123,7 +124,7 @@ class Weighing:
             for row, energy in zip(self.rows(k, group), found, strict=True):
                 k.write(row, c, k.pure("float64", "sqrt", energy).astype("float32"))
 
-    def _find_leak_factors(self) -> None:
+    def _find_coherences(self) -> None:
         """A warp for each output channel's coherence, then one for each group's greatest."""
         layer, (groups, outs, ins) = self.layer, self._pairs
         with self.frame.each("coherences", [groups, outs, 32], packing=True) as (k, at):
@@ -144,14 +145,13 @@ class Weighing:
             together = guard.coherent_energy(k, by_tap.value, whole.value)
             coherence = _ratio(k, together, k.across_lanes(apart.value, 32, add))
             k.write(k.memory(self._coherences), group * outs + out, coherence.astype("float32"))
-        with self.frame.each("leak_factors", [groups, 32], packing=True) as (k, (group, lane)):
+        with self.frame.each("most_coherent", [groups, 32], packing=True) as (k, (group, lane)):
             most = k.variable(k.number(0))
             with k.strided(lane, 32, outs) as out:
                 most.value = k.max(
                     most.value, k.read(k.memory(self._coherences), group * outs + out)
                 )
-            factor = guard.leak_factor(k, k.let(k.across_lanes(most.value, 32, k.max)))
-            k.write(k.memory(self._leak_factors), group, factor)
+            k.write(k.memory(self._most_coherent), group, k.across_lanes(most.value, 32, k.max))
 
 
 def _wide(k: Launch, value: float) -> Expr:

@@ -61,7 +61,7 @@ class Survey:
         frame.reserve(region("factors"), "float64", factors, "shared")
         size = layer.groups * len(ChannelWeights._fields) * self._padded_channels
         frame.reserve(region("channel_weights"), "float32", size, "packed")
-        frame.reserve(region("leak_factors"), "float32", layer.groups, "packed")
+        frame.reserve(region("coherences"), "float32", layer.groups, "packed")
         frame.reserve(region("pixel_sums"), "float32", len(PixelSums._fields) * lanes**2, "private")
         for role in "lower", "upper":
             size = layer.batch * layer.groups * self.map_size + BURST * lanes
@@ -77,11 +77,11 @@ class Survey:
         """Once all the weights are packed. It is too little work to share out."""
         with f.loop(self.layer.groups) as group:
             self._weigh_channels(f, group)
-            factor = guard.leak_factor(f, self._coherence(f, repair, group))
-            f.write(self.memory(f, "leak_factors"), group, f.shuffle([factor], [0]))
+            coherence = f.shuffle([self._coherence(f, repair, group)], [0])
+            f.write(self.memory(f, "coherences"), group, coherence)
 
     def _coherence(self, f: Function, repair: Repair, group: Expr) -> Expr:
-        """See `guard.leak_factor`."""
+        """See `guard.lower_for_coherence`."""
         lanes, zero = self.lanes, f.splat(0, self.lanes, "float32")
         typical, most = self._channel_weights(f, group)[1], f.variable(zero)
         with f.loop(self._columns) as column:
@@ -172,8 +172,9 @@ class Survey:
                 sums = sum_pixels(f, x, count, self._channel_weights(f, group))
                 peak = f.let(guard.marked_peak(f, sums))
                 lower, upper = guard.pixel_energies(f, sums.floor, sums.energy, peak)
-                factor = f.splat(f.read(self.memory(f, "leak_factors"), group), lanes)
-                energies[0].value, energies[1].value = lower, upper * factor
+                coherence = f.splat(f.read(self.memory(f, "coherences"), group), lanes)
+                energies[0].value = guard.lower_for_coherence(f, lower, upper, coherence)
+                energies[1].value = upper
             for role, energy in zip(("lower", "upper"), energies, strict=True):
                 f.store(self.memory(f, role), number * lanes, energy.value)
 
