@@ -29,13 +29,6 @@ FACTORS = 0.1, 0.3, 1, 3, 10  # of the input's elements
 ROUNDS, ROUND_S = 9, 0.003
 
 
-def scaled(op: Any, factor: float) -> dict[str, int]:
-    """The image's freed axes share the factor. The batch takes it if it alone is freed."""
-    symbols = [symbol for symbol in op.symbols if symbol.name != "N"] or op.symbols
-    each = factor ** (1 / len(symbols))
-    return {symbol.name: max(symbol.least, round(symbol.usual * each)) for symbol in symbols}
-
-
 def default_kernel(workload: Workload, cpu: Target) -> tuple[str, Any]:
     plan = Plan(workload, cpu, Settings())
     candidate = plan.defaults[0]
@@ -76,7 +69,7 @@ def main() -> None:
             continue
         (template, variable), ratios = default_kernel(workload, cpu), []
         for factor in options.factors:
-            op = workload.op.at(scaled(workload.op, factor))
+            op = workload.op.at(workload.op.scaled(factor))
             arrays = op.test_inputs(np.random.default_rng(0), signed=True)
             _, fixed = default_kernel(replace(workload, op=op), cpu)
             ratios.append(ratio(call_of(variable, arrays), call_of(fixed, arrays)))

@@ -9,3 +9,14 @@ workloads:
   - {name: image.depthwise, op: depthwise_conv2d, layout: NHWC, input: [1, 56, 56, 144], kernel: 3, padding: 1, bias: true, activation: relu6, variable: [N, H, W]}
   - {name: volume.3x3x3, op: conv3d, layout: NDHWC, input: [1, 24, 24, 24, 32], out_channels: 32, kernel: 3, padding: 1, bias: true, variable: [N, D, H, W]}
   - {name: rows.matmul, op: matmul, m: 200, n: 768, k: 192, bias: true, variable: [M]}
+  - {name: speech.last, op: conv1d, layout: NCW, input: [1, 32, 20000], out_channels: 1, kernel: 7, padding: 3, epilogue: tanh(x), variable: [N, W]}
+  - {name: tensor.gate, op: elementwise, inputs: [[1, 192, 500], [1, 192, 500]], expression: tanh(x0) * sigmoid(x1), variable: [2]}
+  - {name: tensor.scale, op: elementwise, inputs: [[1, 28, 28, 96], [96]], expression: x0 * x1, variable: [1, 2]}
+  - {name: tensor.transpose, op: transpose, input: [1, 64, 2000], order: [0, 2, 1], variable: [0, 2]}
+  - {name: tensor.slice, op: slice, input: [1, 1000, 192], start: [0, 0, 96], variable: [1]}
+  - {name: tensor.concat, op: concat, inputs: [[1, 56, 56, 32], [1, 56, 56, 32]], axis: 3, variable: [1, 2]}
+  - {name: tensor.pad, op: pad, input: [1, 64, 2000], padding: [0, 0, 3], mode: reflect, variable: [2]}
+  - {name: tensor.norm, op: instance_norm, layout: NHWC, input: [1, 56, 56, 32], variable: [N, H, W]}
+  - {name: tensor.layer_norm, op: layer_norm, input: [1, 300, 192], variable: [0, 1]}
+  - {name: tensor.pool, op: max_pool2d, layout: NHWC, input: [1, 112, 112, 64], kernel: 3, stride: 2, padding: 1, return_indices: false, variable: [N, H, W]}
+  - {name: tensor.resize, op: resize2d, layout: NHWC, input: [1, 32, 32, 64], scale: 2, method: linear, variable: [N, H, W]}

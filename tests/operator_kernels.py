@@ -27,11 +27,13 @@ def operator(keys):
     return operators()[keys["op"]].model_validate(keys)
 
 
-def kernels(op, target=None, samples=0, fallback=None):
+def kernels(op, target=None, samples=0, fallback=None, only=None):
     """(label, kernel) for the default and some random configs of each template that applies."""
     target, backend = target or cpu(), backend_for("x86")
     for name, template in templates("x86").items():
         if template.refuses(op, target) or fallback not in (None, template.fallback):
+            continue
+        if only not in (None, name.removeprefix("x86.")):
             continue
         space, rng = template.space(op, target, 0.7 * op.default_tolerance()), random.Random(op.key)
         for config in [space.default, *(space.sample(rng) for _ in range(samples))]:

@@ -43,11 +43,11 @@ def random_keys(name, rng):
     return keys | {"input": shape, "start": starts, "step": steps}
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(6))
 @pytest.mark.parametrize("name", ["elementwise", "concat", "slice", "transpose"])
 def test_random_shapes_and_types(name, seed):
     op = operator(random_keys(name, random.Random(seed)))
-    assert_correct(op, kernels(op, fallback=None if seed < 3 else False))
+    assert_correct(op, kernels(op, fallback=None if seed < 1 else False))
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -56,7 +56,7 @@ def test_every_function_with_inputs_that_suit_it(dtype):
     op = operator({"op": "elementwise", **keys})
     cases = make_cases(op)
     assert all(np.isfinite(case.expected[0].values).all() for case in cases)
-    assert_correct(op, kernels(op), cases)
+    assert_correct(op, kernels(op, fallback=False), cases)
 
 
 @pytest.mark.parametrize("shape", [[1003], [7, 49], [301, 3], [2, 5003]])

@@ -20,6 +20,7 @@ from tunecli.ops.formula import Formula, parse
 
 MAX_EXTENT = 2**31 - 1
 _LONGEST_TEXT = 200
+_ANY_SIZE = "for a size that changes, give the one to tune for, and name its axis in variable"
 
 
 def choice(literal: Any, **aliases: str) -> BeforeValidator:
@@ -39,14 +40,14 @@ def _whole_number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("expected a whole number")
     if value is None or (isinstance(value, str) and re.fullmatch(r"\?|[A-Za-z_]\w*", value)):
-        raise ValueError("expected a whole number; shapes are static, so no size may be a symbol")
+        raise ValueError(f"expected a whole number; {_ANY_SIZE}")
     return value
 
 
 def _positive(value: int) -> int:
     if value < 1:
-        static = "; shapes are static, so -1 cannot stand for any size" * (value == -1)
-        raise ValueError(f"must be at least 1{static}")
+        hint = f"; {_ANY_SIZE}" * (value == -1)
+        raise ValueError(f"must be at least 1{hint}")
     return value
 
 

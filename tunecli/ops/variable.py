@@ -56,6 +56,12 @@ class Freeable(Op):
         """As `at`, but still variable."""
         return self.unchecked(self.keys_at(self.tuned_sizes() | dict(sizes)))
 
+    def scaled(self, factor: float) -> dict[str, int]:
+        """Sizes for about so many times the elements. The batch changes only if no other can."""
+        symbols = [symbol for symbol in self.symbols if symbol.name != "N"] or self.symbols
+        each = factor ** (1 / len(symbols))
+        return {symbol.name: max(symbol.least, round(symbol.usual * each)) for symbol in symbols}
+
     def works_at(self, name: str, size: int) -> bool:
         """If it does, it works at any larger size too."""
         try:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -67,7 +68,10 @@ class Library(Mapping[str, Any]):
         if machine["target"] == "cuda" and signature:
             from tunecli.runtime.cuda import open_kernel
 
-            return open_kernel(name, path, machine["arch"], signature)
+            kernel = open_kernel(name, path, machine["arch"], signature)
+            if entry["workload"].get("variable"):  # the one kind that needs the compiler to run
+                return import_module("tunecli.tuning.per_size").PerSize(kernel, entry)
+            return kernel
         require_platform("x86")
         if missing := sorted(set(entry["features"]) - host_features()):
             raise InputError(

@@ -11,7 +11,7 @@ from functools import cache, lru_cache
 from typing import Any, ClassVar
 
 from tunecli.core import sizes
-from tunecli.core.sizes import Symbol, Symbolic, is_extent
+from tunecli.core.sizes import Symbolic, is_extent
 from tunecli.core.tensors import ITEM_BYTES
 
 Expr = Any  # a TVM expression, or a Python number where one is known while emitting
@@ -41,18 +41,18 @@ def lane_count(value: Expr) -> int:
 
 
 @cache
-def _size_variable(symbol: Symbol) -> Expr:
+def _size_variable(name: str) -> Expr:
     """A kernel's arguments give it its value, by their shapes."""
     from tvm import tirx
 
-    return tirx.Var(symbol.name, "int64")
+    return tirx.Var(name, "int64")
 
 
 @lru_cache(4096)
 def _lowered(size: Symbolic) -> Expr:
     from tvm import tirx
 
-    return size.compute(_size_variable, tirx.truncdiv, tirx.max)
+    return size.compute(lambda symbol: _size_variable(symbol.name), tirx.truncdiv, tirx.max)
 
 
 Symbolic.lowered = _lowered

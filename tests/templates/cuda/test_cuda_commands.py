@@ -102,6 +102,29 @@ def test_tune_bench_export_and_load(device, folder):
     assert used.returncode == 0, used.stderr
 
 
+ANY_SIZE = """
+import sys; sys.modules['torch'] = None
+import numpy as np, pytest, tunecli
+weight = np.ones((3, 3, 16, 8), np.float32)
+conv = tunecli.load("kernels")["conv"].bind(weight=weight, bias=np.ones(8, np.float32))
+weight[...] = 0
+for width in 7, 4, 4:
+    y = conv(np.ones((1, 6, width, 16), np.float32))
+    np.testing.assert_array_equal(y, np.full((1, 4, width - 2, 8), 145))
+with pytest.raises(ValueError, match="along W"):
+    conv(np.ones((1, 6, 2, 16), np.float32))
+"""
+
+
+def test_a_variable_kernel_is_compiled_for_each_size(device, folder):
+    (folder / "conv.yaml").write_text(SPEC.replace("[gemm, winograd]", "gemm, variable: W"))
+    done = device.tunecli("export", "conv.yaml", "--target", "cuda", "--out", "kernels", cwd=folder)
+    assert done.returncode == 0, done.stderr
+    compiler = "import cuda_emulator.plugin" if device.emulated else ""
+    used = device.python("-c", compiler + ANY_SIZE, cwd=folder)
+    assert used.returncode == 0, used.stderr
+
+
 def test_a_fault_costs_one_trial(device, folder):
     (folder / "faulty.py").write_text(FAULTY)
     (folder / "conv.yaml").write_text(SPEC.replace("gemm, winograd", "faulty"))

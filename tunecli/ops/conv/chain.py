@@ -1,6 +1,6 @@
 """Several convolutions in one kernel."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, Self
@@ -92,15 +92,14 @@ class Chain(FreeImage, Weighted):
                 raise KeyProblem("variable", f"the output {list(shape)} must fit the residual")
         return self
 
-    def freed(self) -> Self:
-        if (freed := super().freed()) is not self:
-            convs: list[AnyConv] = []
-            for conv in self.convs:
-                convs.append(
-                    conv.unchecked({"input": convs[-1].out_shape if convs else freed.input})
-                )
-            freed._settle(convs=tuple(convs))
-        return freed
+    def unchecked(self, changed: Mapping[str, Any]) -> Self:
+        copy, convs = super().unchecked(changed), []
+        shape = copy.input
+        for conv in self.convs:
+            convs.append(conv.unchecked({"input": shape}))
+            shape = convs[-1].out_shape
+        copy._settle(convs=tuple(convs))
+        return copy
 
     @property
     def tail(self) -> Formula:

@@ -99,10 +99,28 @@ class Layer:
     residual: View | None = None
     epilogue: Formula = X  # of `x` and, if there is one, `residual`
     constant_weights: bool = True  # false: they are packed in every call
+    variant: str = ""  # tells apart the plans of one layer that a kernel holds
 
     def region(self, role: str) -> str:
         """The name of a region of memory that is this layer's own."""
-        return f"{self.w.name}_{role}"
+        return f"{self.w.name}{self.variant}_{role}"
+
+    @cached_property
+    def tuned(self) -> "Layer":
+        """At the size that a variable kernel is tuned for."""
+        views: dict[str, Any] = {
+            role: View(
+                v.name,
+                v.dtype,
+                *map(usual, (v.outer, v.group, v.channel)),
+                tuple(map(usual, v.spatial)),
+                v.ring,
+            )
+            for role, v in vars(self).items()
+            if isinstance(v, View)
+        }
+        windows = tuple(window.tuned for window in self.windows)
+        return replace(self, batch=usual(self.batch), windows=windows, **views)
 
     @cached_property
     def taps(self) -> int:

@@ -4,16 +4,18 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, ClassVar
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, Self
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.base import Op
 from tunecli.ops.conv.layer import Layer, LayeredOp, View, Window
+from tunecli.ops.variable import Freeable
 from tunecli.templates.base import Program, Template
 from tunecli.templates.step import Step
+from tunecli.templates.x86.conv.by_size import ALLOWED_ERROR, planned_by_size
 from tunecli.templates.x86.emit import costs, staging
 from tunecli.templates.x86.emit.epilogue import pack_bias, reserve_bias
 from tunecli.templates.x86.emit.frame import Frame, Function
@@ -92,7 +94,12 @@ class Algorithm(Step, ABC):
 
     def region(self, role: str) -> str:
         """The name of a region of this layer's own."""
-        return f"{self.layer.w.name}_{role}"
+        return self.layer.region(role)
+
+    @cached_property
+    def tuned(self) -> Self:
+        """The same plan at the tuned size, whose estimates stand for a variable layer's."""
+        return type(self)(self.layer.tuned, self.cpu, self.config)
 
     def reserve(self, frame: Frame) -> None:
         """The bias, and the output if it is an intermediate. Each algorithm adds its own."""
@@ -202,6 +209,8 @@ class LayerTemplate(Template):
         space = self.algorithm.space(self._layer(arranged), target, tolerance)
         transposes = {"estimate_ms": arranged.transpose_ms(target)}
         space.model(lambda _: transposes)
+        if op.symbols:
+            space.knob(ALLOWED_ERROR, [tolerance])
         return space
 
     def build(self, op: LayeredOp, target: Cpu, config: Config) -> Program:
@@ -217,8 +226,13 @@ class LayerTemplate(Template):
     def build_pitched(
         self, op: LayeredOp, target: Cpu, config: Config, pitches: Mapping[str, int]
     ) -> Program:
-        arranged = Arranged(op.freed(), self.algorithm.channels_last)
-        (layer,) = arranged.layers
-        x, y = (view.pitched(pitches.get(view.name)) for view in (layer.x, layer.y))
-        layer = self.algorithm.prepared(replace(layer, x=x, y=y))
-        return arranged.program(target, [self.algorithm(layer, target, config)])
+        def layer_of(op: LayeredOp) -> Layer:
+            (layer,) = Arranged(op, self.algorithm.channels_last).layers
+            x, y = (view.pitched(pitches.get(view.name)) for view in (layer.x, layer.y))
+            return self.algorithm.prepared(replace(layer, x=x, y=y))
+
+        if isinstance(op, Freeable) and op.symbols:
+            step = planned_by_size(self.algorithm, op, layer_of, target, config)
+        else:
+            step = self.algorithm(layer_of(op), target, config)
+        return Arranged(op.freed(), self.algorithm.channels_last).program(target, [step])

@@ -7,6 +7,7 @@ Fused, each piece is a range of the output's rows, along the first spatial axis:
         compute the rows that this one still needs, into a ring of a few rows
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -68,7 +69,7 @@ class Sequential(LayerByLayer):
 
 
 def _by_rows(layer: Layer, cpu: Cpu) -> type[Direct] | type[Depthwise]:
-    return Direct if Depthwise.declines(layer, cpu) else Depthwise
+    return Direct if Depthwise.declines(layer.tuned, cpu) else Depthwise
 
 
 def _ringed(layers: Sequence[Layer]) -> list[Layer]:
@@ -132,7 +133,7 @@ class _Rows(Step):
                     with f.loop(start, stop, name="row") as needed:
                         compute(index - 1, n, needed)
                     f.write(pending, index, n * w.size + f.min(f.max(start, stop), w.size))
-                per_row = part.tiles // (layer.batch * w.out)
+                per_row = math.prod(layer.out_size[1:-1]) * part.tiles_per_line
                 first = f.let((n * w.out + row) * per_row)
                 part.run_tiles(f, first, first + per_row)
 
@@ -142,11 +143,12 @@ class _Rows(Step):
 
 class Fused(Template):
     name = "x86.fused"
+    variable = True
 
     def declines(self, op: Op, target: Cpu) -> str | None:
         if not isinstance(op, LayeredOp) or not is_chain(op):
             return "it computes a chain of layers"
-        for layer in Arranged(op).layers:
+        for layer in Arranged(op.freed()).layers:
             if len(layer.windows) < 2 or layer.windows[0].transposed:
                 return "it needs an image whose rows each come from a few rows of the input"
             if _by_rows(layer, target) is Direct and needs_staging(layer, dot_for(layer, target)):
@@ -174,5 +176,5 @@ class Fused(Template):
         return space
 
     def build(self, op: LayeredOp, target: Cpu, config: Config) -> Program:
-        arranged = Arranged(op)
+        arranged = Arranged(op.freed())
         return arranged.program(target, [_Rows(arranged.layers, target, config)])

@@ -9,7 +9,7 @@ for each tile of `rows` neighbours along the width, and each vector of groups:
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache
 
 from tunecli.core.machine import Cpu
@@ -144,11 +144,14 @@ class Depthwise(Algorithm):
                 f.let(f.min(last - number * across, across)),
             )
             if self.config["order"] == "channels":
-                with f.loop(*tiles) as tile, f.loop(*vectors) as vector:
-                    self._tile(f, n, line, tile, vector)
+                with f.loop(*tiles) as tile:
+                    for room in self._rooms(f, tile):
+                        with f.loop(*vectors) as vector:
+                            self._tile(f, n, line, tile, vector, *room)
             else:
                 with f.loop(*vectors) as vector, f.loop(*tiles) as tile:
-                    self._tile(f, n, line, tile, vector)
+                    for room in self._rooms(f, tile):
+                        self._tile(f, n, line, tile, vector, *room)
 
     def _lanes(self, f: Function, group: Expr, channels: int, inside: Expr = True) -> Lanes:
         count = self.together * channels
@@ -156,19 +159,26 @@ class Depthwise(Algorithm):
             count = f.min((self.layer.groups - group) * channels, count)
         return Lanes(self.lanes, f.select(inside, count, 0))
 
-    def _tile(self, f: Function, n: Expr, line: Sequence[Expr], tile: Expr, vector: Expr) -> None:
-        """Only what some tile finds outside the image is masked.
+    def _rooms(self, f: Function, tile: Expr) -> Iterator[tuple[float, float]]:
+        """How many inputs and outputs the line surely has from a tile's start on.
 
-        On a variable width that is everything, so a tile with as much room as the tuned width's
-        last one has code of its own.
+        Only what lies beyond those is masked. On a variable width that could be everything. So a
+        tile inside the line has a branch of its own, as has one like the tuned width's last.
         """
         w, before_last = self.width, ceil_div(usual(self.width.out), self.rows) - 1
-        room = usual(w.size) - before_last * self._advance, usual(w.out) - before_last * self.rows
-        roomy = isinstance(w.size, int) or f.all(
-            w.size - tile * self._advance >= room[0], w.out - tile * self.rows >= room[1]
-        )
-        for known in f.branches(roomy):
-            self._masked_tile(f, n, line, tile, vector, *(room if known else (-math.inf, 1)))
+        last = usual(w.size) - before_last * self._advance, usual(w.out) - before_last * self.rows
+        whole = max(_columns(w, self.rows), default=0) + 1, self.rows
+
+        def among(rooms: list[tuple[int, int]]) -> Iterator[tuple[float, float]]:
+            (inputs, outputs), *rest = rooms
+            left = w.size - tile * self._advance, w.out - tile * self.rows
+            for known in f.branches(f.all(left[0] >= inputs, left[1] >= outputs)):
+                if known:
+                    yield inputs, outputs
+                else:
+                    yield from among(rest) if rest else [(-math.inf, 1)]
+
+        yield from [last] if isinstance(w.size, int) else among(list(dict.fromkeys([whole, last])))
 
     @property
     def _advance(self) -> int:
@@ -176,7 +186,7 @@ class Depthwise(Algorithm):
         w = self.width
         return self.rows // w.stride if w.transposed else self.rows * w.stride
 
-    def _masked_tile(
+    def _tile(
         self,
         f: Function,
         n: Expr,
@@ -186,7 +196,6 @@ class Depthwise(Algorithm):
         inputs_left: float,
         outputs_left: float,
     ) -> None:
-        """The line has at least so many inputs and outputs from the tile's start on."""
         layer, w = self.layer, self.width
         cin, cout = layer.in_channels, layer.out_channels
         epilogue, x = Epilogue(f, layer), f.memory(layer.x.name)

@@ -69,7 +69,7 @@ class Filter(FilterPlan):
             f.store(packed, at, f.load(given, layer.w.at(k, group, c, tap), 1))
 
     def run(self, f: Function) -> None:
-        layer, cycles = self.layer, math.prod(self.grid) * self.item_cycles()
+        layer, cycles = self.layer, math.prod(self.tuned.grid) * self.tuned.item_cycles()
         with f.parallel(f.pieces_for(cycles)), f.each(self.grid) as index:
             vector = index.pop(1 if self.planar else -1)
             image, *places, block = index
@@ -262,7 +262,8 @@ class Filter(FilterPlan):
         outputs, extent = list(block.outputs), self.layer.out_size[self.axis]
         outputs[self.axis] += 0 if self.by_groups else lane * self.span
         pixels = math.prod(self.spans[self.axis + 1 :])
-        if self.by_groups and (extent % self.span == 0 or extent < self.span):
+        fixed = isinstance(extent, int)
+        if self.by_groups and fixed and (extent % self.span == 0 or extent < self.span):
             return outputs, min(extent, self.span) * pixels
         return outputs, f.let(f.min(extent - outputs[self.axis], self.span) * pixels)
 
@@ -311,4 +312,5 @@ class Filter(FilterPlan):
 
 class FilterTemplate(LayerTemplate):
     name = "x86.filter"
+    variable = True
     algorithm = Filter

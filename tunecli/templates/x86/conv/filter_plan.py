@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import usual
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer, Window
@@ -101,7 +102,8 @@ class FilterPlan(Algorithm):
         cut = layer.windows[self.axis]
         together = 1 if self.by_groups else self.lanes  # blocks in a vector
         unit = self.tile if self.cuts_width else cut.stride if cut.transposed else 1
-        even = ceil_div(cut.out, round_up(ceil_div(cut.out, config["span"]), together))
+        length = usual(cut.out)
+        even = ceil_div(length, round_up(ceil_div(length, config["span"]), together))
         self.span = round_up(even, unit)
         self.spans = [*[1] * self.axis, self.span, *layer.out_size[self.axis + 1 :]]
         self.tiles = ceil_div(self.spans[-1], self.tile)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import usual
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer, View, Window
@@ -64,13 +65,14 @@ class Overlap(Algorithm):
         self.channels = 1 if layer.y.spatial[-1] == 1 else layer.out_channels  # of a plane
         self.planes = layer.out_channels // self.channels  # of a group
         self.cell = w.stride * self.channels
-        self.cells = min(max(1, _SEGMENT // self.cell), ceil_div(w.out, w.stride) + 1)
+        self.cells = min(max(1, _SEGMENT // self.cell), ceil_div(usual(w.out), w.stride) + 1)
         # Cells are counted from the start of the padding.
         self.first_cell = w.before // w.stride
         cells = ceil_div(w.out + w.before, w.stride) - self.first_cell
         self.segments = ceil_div(cells, self.cells)
         self.lines = math.prod(layer.out_size[:-1])
-        self.band = ceil_div(self.lines, ceil_div(self.lines * w.out * self.channels, _BAND))
+        lines = usual(self.lines)
+        self.band = ceil_div(lines, ceil_div(lines * usual(w.out) * self.channels, _BAND))
         self.reached = math.prod(min(1, taps_per_output(v)) for v in self.outer)  # of the lines
         self.fills = self.reached < 0.5  # the bias goes everywhere first
         self.grid = [layer.batch, layer.groups, self.planes, ceil_div(self.lines, self.band)]
@@ -152,7 +154,7 @@ class Overlap(Algorithm):
     def run(self, f: Function) -> None:
         self.product.run(f)
         layer, length = self.layer, self.width.out * self.channels
-        with f.parallel(f.pieces_for(self._adding_cycles())):
+        with f.parallel(f.pieces_for(self.tuned._adding_cycles())):
             epilogue = Epilogue(f, layer, streams=costs.streams(self.cpu, layer))
             with f.each(self.grid) as (n, g, plane, band, segment):
                 first = f.let(band * self.band)
@@ -234,4 +236,5 @@ class Overlap(Algorithm):
 
 class OverlapTemplate(LayerTemplate):
     name = "x86.overlap"
+    variable = True
     algorithm = Overlap

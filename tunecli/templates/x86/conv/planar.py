@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import usual
 from tunecli.core.space import Config, Space
 from tunecli.ops.conv.layer import Layer, Window
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
@@ -35,6 +36,7 @@ def _phases_and_stride(w: Window) -> tuple[int, int]:
 
 class Planar(Algorithm):
     channels_last = False
+    _roomy = True  # whether the strip that is being emitted `_has_room`
 
     def __init__(self, layer: Layer, cpu: Cpu, config: Config) -> None:
         super().__init__(layer, cpu, config)
@@ -116,34 +118,54 @@ class Planar(Algorithm):
         layer, lanes = self.layer, self.lanes
         pieces = f.pieces_for(costs.multiply_cycles(layer, lanes))
         with f.parallel(pieces), f.each(self.grid) as (n, g, *line, strip):
-            epilogue, gathered = Epilogue(f, layer), f.memory(self.region("strip"))
             start = f.let(strip * self.vectors * lanes)
-            inputs = partial(self._inputs, f, n, g, line, start)
-            if self.row_tiles > 1:
-                with inputs() as steps:
-                    for step, load in steps:
-                        for v in range(self.vectors):
-                            f.store(gathered, (step * self.vectors + v) * lanes, load(v))
-            with f.loop(self.row_tiles, name="row_tile") as row_tile:
-                k, size = self._first_channel(f, row_tile), self.steps * self.rows
-                weights = f.memory(self.region("rows")) + f.let(
-                    (g * self.row_tiles + row_tile) * size
-                )
-                target = f.let(epilogue.offset(n, g, k, [*line, start * self.phases]))
-                zero = f.splat(0, lanes, layer.sum_dtype)
-                tiles = [RegisterTile(f, self.rows, self.vectors, zero) for _ in range(self.phases)]
-                for r, v, _ in tiles[0] if self.config["prefetch"] else ():
-                    place = target + r * layer.y.channel + v * lanes * self.phases
-                    f.prefetch(epilogue.y, place, write=True)
-                with inputs() as steps:
-                    for tap, (step, load) in enumerate(steps):
-                        if self.row_tiles > 1:
-                            load = partial(
-                                self._gathered, f, gathered + step * self.vectors * lanes
-                            )
-                        row, tile = weights + f.let(step * self.rows), tiles[self._meeting(tap)[0]]
-                        tile.step(lambda r: f.splat(f.read(row, r), lanes), load)  # noqa: B023
-                self._store(f, epilogue, tiles, (g, k), start, target)
+            for roomy in f.branches(self._has_room(f, start)):
+                self._roomy = roomy
+                self._strip(f, n, g, line, start)
+
+    @property
+    def _final_start(self) -> int:
+        """Of a line's last strip, at the tuned size."""
+        return (usual(self.strips) - 1) * self.vectors * self.lanes
+
+    def _has_room(self, f: Function, start: Expr) -> Expr:
+        """Whether a strip is no nearer to its line's end than the last is at the tuned size.
+
+        Such a strip needs only that one's masks. On a variable width, any other masks everything.
+        """
+        w = self.width
+        return isinstance(w.size, int) or f.all(
+            *(
+                size - start * scale >= usual(size) - self._final_start * scale
+                for size, scale in ((w.size, self.stride), (w.out, self.phases))
+            )
+        )
+
+    def _strip(self, f: Function, n: Expr, g: Expr, line: Sequence[Expr], start: Expr) -> None:
+        layer, lanes = self.layer, self.lanes
+        epilogue, gathered = Epilogue(f, layer), f.memory(self.region("strip"))
+        inputs = partial(self._inputs, f, n, g, line, start)
+        if self.row_tiles > 1:
+            with inputs() as steps:
+                for step, load in steps:
+                    for v in range(self.vectors):
+                        f.store(gathered, (step * self.vectors + v) * lanes, load(v))
+        with f.loop(self.row_tiles, name="row_tile") as row_tile:
+            k, size = self._first_channel(f, row_tile), self.steps * self.rows
+            weights = f.memory(self.region("rows")) + f.let((g * self.row_tiles + row_tile) * size)
+            target = f.let(epilogue.offset(n, g, k, [*line, start * self.phases]))
+            zero = f.splat(0, lanes, layer.sum_dtype)
+            tiles = [RegisterTile(f, self.rows, self.vectors, zero) for _ in range(self.phases)]
+            for r, v, _ in tiles[0] if self.config["prefetch"] else ():
+                place = target + r * layer.y.channel + v * lanes * self.phases
+                f.prefetch(epilogue.y, place, write=True)
+            with inputs() as steps:
+                for tap, (step, load) in enumerate(steps):
+                    if self.row_tiles > 1:
+                        load = partial(self._gathered, f, gathered + step * self.vectors * lanes)
+                    row, tile = weights + f.let(step * self.rows), tiles[self._meeting(tap)[0]]
+                    tile.step(lambda r: f.splat(f.read(row, r), lanes), load)  # noqa: B023
+            self._store(f, epilogue, tiles, (g, k), start, target)
 
     def _store(
         self,
@@ -178,9 +200,9 @@ class Planar(Algorithm):
 
     def _within(self, start: Expr, offset: int, scale: int, size: int) -> Lanes:
         """The lanes at `start * scale + offset` that lie in a line, in any strip."""
-        final = (self.strips - 1) * self.vectors * self.lanes * scale + offset
+        inside = self._roomy and self._final_start * scale + offset + self.lanes <= usual(size)
         at = start * scale + offset
-        count = size - at if final + self.lanes > size else self.lanes
+        count = self.lanes if inside else size - at
         return Lanes(self.lanes, count, 0 - at if offset < 0 else 0)
 
     @contextlib.contextmanager
@@ -205,4 +227,5 @@ class Planar(Algorithm):
 
 class PlanarTemplate(LayerTemplate):
     name = "x86.planar"
+    variable = True
     algorithm = Planar

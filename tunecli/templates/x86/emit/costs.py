@@ -3,6 +3,7 @@
 import math
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import usual
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
 
@@ -32,7 +33,7 @@ def multiply_cycles(layer: Layer, lanes: int) -> float:
 def streams(cpu: Cpu, layer: Layer) -> bool:
     """Whether the output is so large that little of it would stay in the caches for its reader."""
     outputs = layer.batch * layer.groups * layer.out_channels * math.prod(layer.out_size)
-    return outputs * ITEM_BYTES[layer.y.dtype] > 0.75 * cpu.l3_bytes
+    return usual(outputs) * ITEM_BYTES[layer.y.dtype] > 0.75 * cpu.l3_bytes
 
 
 def crowding(lines: float, pitch_bytes: int) -> float:

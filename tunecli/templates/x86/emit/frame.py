@@ -72,7 +72,7 @@ class Function(VectorEmitter):
         self._tensors |= {t.name: (t, self.parameter(t.name, t.shape, t.dtype)) for t in outputs}
         self._scratch = self._bytes("scratch")
         threads = self.scalar_parameter("threads")
-        self.threads = threads if frame.parallel else 1
+        self.threads, self._shares = threads if frame.parallel else 1, frame.parallel
         self._called: set[str] = set()
         self.thread: Expr = None
         self.piece: Expr = None
@@ -100,13 +100,20 @@ class Function(VectorEmitter):
         return self.parameter(name, [size], "uint8", LINE_BYTES)
 
     @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Within, `parallel` keeps to the calling thread."""
+        before, self.threads, self._shares = (self.threads, self._shares), 1, False
+        yield
+        self.threads, self._shares = before
+
+    @contextlib.contextmanager
     def parallel(self, pieces: Expr = None) -> Iterator[None]:
         """The body runs once for each piece, and all finish before what follows starts.
 
         Any thread may get any piece, or none. So a result must depend on `piece` alone, and
         private memory is only a place to work in.
         """
-        if not self.frame.parallel:
+        if not self._shares:
             self.thread, self.pieces = 0, 1 if pieces is None else pieces
             with self.loop(self.pieces, name="piece") as self.piece:
                 self.previous_piece = self.piece - 1
@@ -156,7 +163,7 @@ class Function(VectorEmitter):
 
     def pieces_for(self, cycles: float) -> Expr:
         """Enough to even out a loop that would take one core so long, and few enough to be free."""
-        if not self.frame.parallel:
+        if not self._shares:
             return 1
         each = pieces_per_home(cycles, max(self.cpu.threads, 2))
         return self.select(self.threads > 1, self.threads * each, 1)

@@ -436,7 +436,7 @@ class NormTemplate(Streaming):
         op = op.freed()
         step = Images(op, target, config)
         step.in_pitch, step.out_pitch = (pitches.get(t, step.channels) for t in ("input", "output"))
-        return Frame(target, op.inputs(), op.outputs(), config["parallel"]).program([step])
+        return self.program(step)
 
 
 class LayerNormTemplate(Streaming):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
 from tunecli.core.machine import Cpu
+from tunecli.core.sizes import Symbolic, usual
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.base import Op
@@ -17,10 +18,6 @@ from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import LINE_BYTES, Frame, Function
 from tunecli.templates.x86.emit.multiply import unrolled
 from tunecli.templates.x86.emit.vector import Lanes, VectorEmitter
-
-_SMALL_BYTES = (
-    32 << 10
-)  # a variable kernel that is tuned for more will meet sizes that need threads
 
 
 class Stream(Step):
@@ -58,9 +55,12 @@ class Stream(Step):
         """How many items of work there are to share."""
         return 1 << 20
 
+    def work_cycles(self) -> float:
+        """Of arithmetic and memory, on one core."""
+        return self.cycles() + self.op.moved_bytes() / costs.L2_BYTES_PER_CYCLE
+
     def run(self, f: Function) -> None:
-        cycles = self.cycles() + self.op.moved_bytes() / costs.L2_BYTES_PER_CYCLE
-        with f.parallel(f.pieces_for(cycles)):
+        with f.parallel(f.pieces_for(self.work_cycles())):
             self.work(f)
 
     @abstractmethod
@@ -82,7 +82,7 @@ class Streaming(Template):
     def space(self, op: Op, target: Cpu, tolerance: float) -> Space:
         space, moved = Space(), op.moved_bytes()
         self.step.add_knobs(space, op, target)
-        choices = [True] if op.symbols and moved > _SMALL_BYTES else [True, False]
+        choices = [True] if op.symbols else [True, False]  # a variable kernel decides at each call
         space.knob("parallel", choices if target.threads > 1 else [False])
 
         def model(config: Config) -> dict[str, float]:
@@ -98,9 +98,34 @@ class Streaming(Template):
         return space
 
     def build(self, op: Op, target: Cpu, config: Config) -> Program:
-        op = op.freed()
-        frame = Frame(target, op.inputs(), op.outputs(), config["parallel"])
-        return frame.program([self.step(op, target, config)])
+        return self.program(self.step(op.freed(), target, config))
+
+    def program(self, step: Stream) -> Program:
+        op, parallel = step.op, step.config["parallel"]
+        frame = Frame(step.cpu, op.inputs(), op.outputs(), parallel)
+        return frame.program(
+            [_AloneIfBrief(step) if isinstance(op.moved_bytes(), Symbolic) and parallel else step]
+        )
+
+
+class _AloneIfBrief(Step):
+    """A variable step, on one thread at the sizes where more would cost more than they gain."""
+
+    def __init__(self, step: Stream) -> None:
+        self.step = step
+
+    def reserve(self, frame: Frame) -> None:
+        self.step.reserve(frame)
+
+    def pack(self, f: Function) -> None:
+        self.step.pack(f)
+
+    def run(self, f: Function) -> None:
+        moved = self.step.op.moved_bytes()
+        most = int(usual(moved) * 2 * costs.LAUNCH_CYCLES / usual(self.step.work_cycles()))
+        for brief in f.branches(moved < most):
+            with f.alone() if brief else contextlib.nullcontext():
+                self.step.run(f)
 
 
 def add_prefetch(space: Space, op: Op, cpu: Cpu, default: str = "all") -> None:
