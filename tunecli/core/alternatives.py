@@ -1,6 +1,5 @@
 """A space that is a choice among other spaces."""
 
-import math
 import random
 from collections.abc import Iterator, Mapping
 
@@ -25,8 +24,8 @@ class Alternatives(Space):
                 self.knob(knob, values)
         self.require("the knobs suit the chosen algorithm", self._suits)
         self.model(lambda config: self._chosen(config).derived(self._own(config)))
-        estimates_ms = {n: s.estimate_ms(s.default) or math.inf for n, s in spaces.items()}
-        best = min(spaces, key=lambda name: (spaces[name].untimed, estimates_ms[name]))
+        scores = {name: space.score(space.default) for name, space in spaces.items()}
+        best = min(spaces, key=lambda name: (spaces[name].untimed, scores[name]))
         self.default = self._whole(best, spaces[best].default)
 
     @property

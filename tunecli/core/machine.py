@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from tunecli.core.errors import InputError
+from tunecli.core.profiles import ZEN3, ZEN5, CpuProfile
 
 
 @dataclass(frozen=True)
@@ -40,10 +41,16 @@ class Cpu:
     l3_bytes: int
     l3_caches: int = 1  # each of `l3_bytes`: a server has one for each socket or group of cores
     cold: bool = False  # for estimates: the caches hold nothing when a call starts
+    own_profile: CpuProfile | None = None  # in place of the one that comes with tunecli
 
     @property
     def threads(self) -> int:
         return self.machine.threads
+
+    @property
+    def profile(self) -> CpuProfile:
+        """For estimates: what work costs here."""
+        return self.own_profile or (ZEN5 if "avx512f" in self.features else ZEN3)
 
     @property
     def vector_bytes(self) -> int:

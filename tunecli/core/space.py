@@ -166,6 +166,14 @@ class Space:
     def estimate_ms(self, config: Config) -> float | None:
         return self.derived(config).get("estimate_ms")
 
+    def score(self, config: Config) -> float:
+        """What a default minimises: the estimate, and `surcharge_ms` for costs other than time."""
+        derived = self.derived(config)
+        return (derived.get("estimate_ms") or math.inf) + derived.get("surcharge_ms", 0.0)
+
+    def is_preferred(self, config: Config) -> bool:
+        return all(holds(config) for holds in self._preferences)
+
     def neighbours(self, config: Config) -> Iterator[Config]:
         """Valid configs that differ in one knob, or in one couple."""
         for names in self._moves:
@@ -222,7 +230,7 @@ class Space:
                 derived = self.derived(config)
                 return derived["estimate_ms"] if derived["variant"] == variant else math.inf
             unmet = sum(not holds(config) for holds in self._preferences)
-            return (self.estimate_ms(config) or math.inf) * (1 + unmet)
+            return self.score(config) * (1 + unmet)
 
         def improved(point: tuple[Any, ...]) -> tuple[Any, ...]:
             for move in self._moves:

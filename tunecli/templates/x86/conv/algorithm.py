@@ -178,7 +178,7 @@ class Arranged:
         images = [*self.before.values(), *self.after.values()]
         moved = sum(8 * image.elements for image in images) / cpu.threads
         cycles = moved / 30 + costs.stream_cycles(cpu, moved, moved, moved * cpu.threads)
-        return (cycles + len(images) * costs.LAUNCH_CYCLES) / costs.CYCLES_PER_MS
+        return costs.in_ms(cpu, cycles + len(images) * cpu.profile.launch)
 
     def program(self, cpu: Cpu, steps: Sequence[Step]) -> Program:
         """Of the steps that compute the layers, with the transposes around them."""
@@ -207,8 +207,9 @@ class LayerTemplate(Template):
     def space(self, op: LayeredOp, target: Cpu, tolerance: float) -> Space:
         arranged = Arranged(op, self.algorithm.channels_last)
         space = self.algorithm.space(self._layer(arranged), target, tolerance)
-        transposes = {"estimate_ms": arranged.transpose_ms(target)}
-        space.model(lambda _: transposes)
+        cold_ms = costs.in_ms(target, target.profile.cold_call * target.cold)
+        around = {"estimate_ms": arranged.transpose_ms(target) + cold_ms}
+        space.model(lambda _: around)
         if op.symbols:
             space.knob(ALLOWED_ERROR, [tolerance])
         return space

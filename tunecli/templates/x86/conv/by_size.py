@@ -51,7 +51,7 @@ def planned_by_size(
         return layer_of(op.tuned_for(op.scaled(factor)))
 
     def estimate_ms(layer: Layer, own: Config) -> float:
-        launch_ms = costs.LAUNCH_CYCLES / costs.CYCLES_PER_MS
+        launch_ms = costs.in_ms(cpu, cpu.profile.launch)
         return algorithm(layer, cpu, own).model()["estimate_ms"] - launch_ms
 
     tuned, others = layer_of(op.freed()), []

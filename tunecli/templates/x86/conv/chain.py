@@ -170,8 +170,8 @@ class Fused(Template):
         )
         moved = inner / target.threads
         saved = costs.stream_cycles(target, moved, moved, inner + image_bytes(layers[0])) / 4
-        saved += (len(layers) - 1) * costs.LAUNCH_CYCLES - _surplus_cycles(layers, target)
-        change = {"estimate_ms": arranged.transpose_ms(target) - saved / costs.CYCLES_PER_MS}
+        saved += (len(layers) - 1) * target.profile.launch - _surplus_cycles(layers, target)
+        change = {"estimate_ms": arranged.transpose_ms(target) - costs.in_ms(target, saved)}
         space.model(lambda _: change)
         return space
 

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from functools import partial
 
 from tunecli.core.machine import Cpu
 from tunecli.core.sizes import larger, maybe, usual
@@ -132,42 +133,67 @@ class DirectPlan(Algorithm):
             space.require("long sums are cut up", lambda c: rounding(c["depth"]) <= allowed)
         space.also_start(parallel="channels", span=space.knobs["span"][-1])
 
+    def _step_cycles(self) -> float:
+        price, unroll = self.cpu.profile, self.config["unroll"]
+        step = panel_cycles(self.rows, self.columns, self.vectors) / self.panels
+        step *= price.direct_step + price.direct_many_rows * max(0, self.rows - 11)
+        return step + price.direct_turn / unroll + price.direct_vector * self.vectors
+
+    def _image_cycles(self, tiles: int, panels: int, byte_cycles: float) -> float:
+        """A thread's wait for those inputs and outputs that the hardware cannot foresee."""
+        layer, price, cycles = self.layer, self.cpu.profile, 0.0
+        if self.config["prefetch"] != "all":
+            inputs = input_image(layer).elements * ITEM_BYTES[layer.x.dtype] * tiles / self.tiles
+            cycles += price.direct_plain_inputs * inputs
+        outputs = tiles * panels * self.rows * self.vectors * self.cpu.vector_bytes
+        outputs *= 2 if layer.residual else 1
+        # A panel is written as a strip down the span, and perhaps its neighbour by another thread.
+        apart = 1.0 if panels < self.panels else min(1, self.span * self.rows / 64) * (panels > 1)
+        cycles += price.direct_strips * outputs * apart / self.vectors
+        return cycles * byte_cycles
+
     def model(self) -> dict[str, float]:
-        layer, cpu, vector_bytes = self.layer, self.cpu, self.cpu.vector_bytes
+        layer, cpu, price = self.layer, self.cpu, self.cpu.profile
         taps = math.prod(map(taps_per_output, layer.windows[:-1]))
         taps *= self.width.kernel / self.phases
         tiles, panels = self.grid.busiest(cpu.threads)
-        visits, sums = tiles * panels, self.rows * self.vectors
-        merged = self.width.kernel if self._merges_taps else 1
-        step = panel_cycles(self.rows, self.columns, self.vectors) / self.panels
-        step *= 1 + 0.015 * max(0, self.rows - 11)  # each row is a stream of its own through L1
-        step += 0.1 / self.config["unroll"]
-        # A small tile's stores hide behind the next tile's start. A large one's do not.
-        ending = 10 + max(0, sums - 16) * 1.5 + sums * (0.3 + math.log2(self.fold))
-        compute = visits * (taps * self.steps * step + self.blocks * (taps / merged * 6 + ending))
+        sums, merged = self.rows * self.vectors, self.width.kernel if self._merges_taps else 1
+        ending = price.direct_tile + price.direct_late_sum * max(0, sums - 16)
+        ending += sums * (price.direct_sum + math.log2(self.fold))
+        block = taps / merged * price.direct_tap + ending
+        compute = tiles * panels * (taps * self.steps * self._step_cycles() + self.blocks * block)
         compute *= self.grid.waiting(cpu.threads)
 
         spans = ceil_div(tiles, self.span)
-        panel_bytes = layer.taps * self.steps * self.columns / self.panels * vector_bytes
+        panel_bytes = layer.taps * self.steps * self.columns / self.panels * cpu.vector_bytes
         weights = panels * panel_bytes
         footprint = image_bytes(layer) + layer.groups * self.panels * panel_bytes
         pixel_bytes = layer.in_channels * ITEM_BYTES[self.dot.operand]
         span_bytes = self.span * self.rows * pixel_bytes * taps / self.width.kernel
         block_bytes = (panel_bytes + self.rows * pixel_bytes) / self.blocks
         images = image_bytes(layer) / cpu.threads
+        stream = partial(costs.stream_cycles, cpu)
+        image_byte = stream(1, images + weights, footprint)
         memory = (
-            0.5 * costs.stream_cycles(cpu, spans * weights, weights + span_bytes, footprint)
-            + 0.3 * costs.stream_cycles(cpu, (tiles - spans) * weights, block_bytes, block_bytes)
-            + costs.stream_cycles(cpu, spans * (panels - 1) * span_bytes, span_bytes, footprint)
-            + costs.stream_cycles(cpu, images, images + weights, footprint)
+            price.direct_weights * stream(spans * weights, weights + span_bytes, footprint)
+            + price.direct_block * stream((tiles - spans) * weights, block_bytes, block_bytes)
+            + price.direct_span * stream(spans * (panels - 1) * span_bytes, span_bytes, footprint)
+            + price.direct_images * images * image_byte
         )
-        memory, copy = max(memory, costs.cold_cycles(cpu, weights)), 0.0
+        memory = max(memory, costs.cold_cycles(cpu, weights))
+
+        # Only a span's first tile is at work while a panel's weights arrive from beyond L2.
+        far = spans * weights / costs.LINE_BYTES * costs.past_l2(cpu, weights + span_bytes)
+        waiting = price.direct_far_weights * far
+        waiting += price.direct_cold_weights * costs.cold_cycles(cpu, weights)
+        waiting += self._image_cycles(tiles, panels, max(image_byte, costs.cold_cycles(cpu, 1)))
+        extra = waiting + costs.packing_cycles(layer, weights)
         if self.staged:
             copied = 2 * input_image(layer).elements * pixel_bytes / layer.in_channels / cpu.threads
             copied *= 1 - len(self.unread) / self.width.size
-            copy = costs.LAUNCH_CYCLES + copied / 60
-            copy += costs.stream_cycles(cpu, copied, copied, footprint)
-        return costs.estimate(compute, memory, copy + costs.packing_cycles(layer, weights)) | {
+            extra += price.launch + copied * price.direct_copy + stream(copied, copied, footprint)
+        return costs.estimate(cpu, compute, memory, extra) | {
+            "waiting_ms": costs.in_ms(cpu, waiting),
             "span": min(self.span, tiles),
             "depth": self.depth,
             "sums": sums,

@@ -188,9 +188,9 @@ class FilterPlan(Algorithm):
             pixels, pitch = math.prod(self.held), layer.x.spatial[-1] * ITEM_BYTES[layer.x.dtype]
             misses = costs.crowding(pixels, pitch) / 2 + costs.past_l2(cpu, 4 * pixels * pitch)
             inner += (
-                items * (pixels + math.prod(self.spans)) * misses * costs.CROWDED_LOAD_CYCLES / 2
+                items * (pixels + math.prod(self.spans)) * misses * cpu.profile.crowded_load / 2
             )
-        return costs.estimate(items * self.item_cycles(), 0, memory + inner) | {
+        return costs.estimate(cpu, items * self.item_cycles(), 0, memory + inner) | {
             "span": self.span,
             "block_in_l1": block / cpu.l1_bytes,
         }

@@ -116,7 +116,7 @@ class Overlap(Algorithm):
         memory = costs.stream_cycles(cpu, moved, moved, moved * cpu.threads)
         items = math.prod(self.grid)
         compute = self._adding_cycles() * ceil_div(items, cpu.threads) / items
-        adding = costs.estimate(compute, memory)
+        adding = costs.estimate(cpu, compute, memory)
         return found | {name: found[name] + value for name, value in adding.items()}
 
     def reserve(self, frame: Frame) -> None:

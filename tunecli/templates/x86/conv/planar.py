@@ -89,7 +89,7 @@ class Planar(Algorithm):
         memory = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
         memory += costs.stream_cycles(cpu, strips * weights, weights, weights)
         memory += costs.stream_cycles(cpu, strips * self.row_tiles * gathered, gathered, gathered)
-        return costs.estimate(strips * strip, memory)
+        return costs.estimate(cpu, strips * strip, memory)
 
     def reserve(self, frame: Frame) -> None:
         super().reserve(frame)

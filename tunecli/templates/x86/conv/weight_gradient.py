@@ -112,7 +112,7 @@ class _Product(Step):
             cpu, image_bytes(layer), image_bytes(layer), image_bytes(layer)
         )
         finish = totals / 8 / cpu.threads * (1 + self.by_strips * cpu.threads) / 4
-        return costs.estimate(compute, memory, finish + costs.LAUNCH_CYCLES)
+        return costs.estimate(cpu, compute, memory, finish + cpu.profile.launch)
 
     def reserve(self, frame: Frame) -> None:
         frame.use(self.layer.x.name, self.layer.y.name)

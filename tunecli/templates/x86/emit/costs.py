@@ -7,13 +7,13 @@ from tunecli.core.sizes import usual
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
 
-CYCLES_PER_MS = 4.15e6
+# These also decide how kernels cut their work into pieces, so they are no part of a CPU's profile.
 LAUNCH_CYCLES = 5000  # to start and join the threads once
 FMAS_PER_CYCLE = 2
 FMA_LATENCY = 4
 L2_BYTES_PER_CYCLE = 48
-CROWDED_LOAD_CYCLES = 4  # where `crowding` is 1
 _L1_WAYS, _L1_WAY_BYTES = 8, 4096
+LINE_BYTES, PAGE_BYTES = 64, 4096
 
 
 def step_cycles(rows: int, vectors: int, tiles: int = 1) -> float:
@@ -42,23 +42,30 @@ def crowding(lines: float, pitch_bytes: int) -> float:
     return min(1.0, max(0.0, lines / sets / _L1_WAYS - 1) / 2)
 
 
+def share(value: float) -> float:
+    """Held between 0 and 1."""
+    return 0.0 if value < 0 else 1.0 if value > 1 else value
+
+
 def past_l2(cpu: Cpu, own_bytes: float) -> float:
     """The share of a core's data that its L2 does not keep."""
-    return min(1.0, max(0.0, own_bytes / cpu.l2_bytes - 0.5))
+    price = cpu.profile
+    return share(price.l2_loss * (own_bytes / cpu.l2_bytes - price.l2_kept))
 
 
 def stream_cycles(cpu: Cpu, moved_bytes: float, own_bytes: float, all_bytes: float) -> float:
     """For one core to move `moved_bytes`, cycling through `own_bytes` of all cores' `all_bytes`."""
     if own_bytes < 0.7 * cpu.l1_bytes:
         return 0.0
-    past_l3 = min(1.0, max(0.0, 1.4 * (all_bytes / cpu.l3_bytes - 0.5)))
-    slower = 1 / 22 - 1 / L2_BYTES_PER_CYCLE + past_l3 * (1 / 9 - 1 / 22)
-    return moved_bytes * (1 / L2_BYTES_PER_CYCLE + past_l2(cpu, own_bytes) * slower)
+    price = cpu.profile
+    past_l3 = share(price.l3_loss * (all_bytes / cpu.l3_bytes - price.l3_kept))
+    slower = price.l3_byte - price.l2_byte + past_l3 * (price.memory_byte - price.l3_byte)
+    return moved_bytes * (price.l2_byte + past_l2(cpu, own_bytes) * slower)
 
 
 def cold_cycles(cpu: Cpu, weight_bytes: float) -> float:
     """The least that one core's weights cost where they come from memory at every call."""
-    return weight_bytes / 6 * cpu.cold
+    return weight_bytes * cpu.profile.cold_byte if cpu.cold else 0.0
 
 
 def packing_cycles(layer: Layer, weight_bytes: float) -> float:
@@ -67,18 +74,23 @@ def packing_cycles(layer: Layer, weight_bytes: float) -> float:
     return 0.0 if layer.constant_weights else LAUNCH_CYCLES + weight_bytes / 64 * per_line
 
 
-def overlapped(compute_cycles: float, memory_cycles: float) -> float:
+def overlapped(cpu: Cpu, compute_cycles: float, memory_cycles: float) -> float:
     """Memory hides behind arithmetic, but never wholly."""
-    return max(compute_cycles, memory_cycles) + 0.25 * min(compute_cycles, memory_cycles)
+    shorter, longer = sorted([compute_cycles, memory_cycles])
+    return longer + cpu.profile.unhidden * shorter
+
+
+def in_ms(cpu: Cpu, cycles: float) -> float:
+    return cycles / cpu.profile.cycles_per_ms
 
 
 def estimate(
-    compute_cycles: float, memory_cycles: float, extra_cycles: float = 0
+    cpu: Cpu, compute_cycles: float, memory_cycles: float, extra_cycles: float = 0
 ) -> dict[str, float]:
     """A space's model of one threaded pass. `extra_cycles` overlap with nothing."""
-    cycles = overlapped(compute_cycles, memory_cycles) + LAUNCH_CYCLES + extra_cycles
+    cycles = overlapped(cpu, compute_cycles, memory_cycles) + cpu.profile.launch + extra_cycles
     return {
-        "estimate_ms": cycles / CYCLES_PER_MS,
-        "compute_ms": compute_cycles / CYCLES_PER_MS,
-        "memory_ms": memory_cycles / CYCLES_PER_MS,
+        "estimate_ms": in_ms(cpu, cycles),
+        "compute_ms": in_ms(cpu, compute_cycles),
+        "memory_ms": in_ms(cpu, memory_cycles),
     }

@@ -91,8 +91,9 @@ class Streaming(Template):
             share = math.ceil(step.items() / threads) / step.items()
             compute = step.cycles() * share
             memory = costs.stream_cycles(target, moved * share, moved * share, moved)
-            cycles = costs.overlapped(compute, memory) + costs.LAUNCH_CYCLES * (1 + (threads > 1))
-            return {"estimate_ms": cycles / costs.CYCLES_PER_MS, "compute_cycles": compute}
+            cycles = costs.overlapped(target, compute, memory)
+            cycles += target.profile.launch * (1 + (threads > 1))
+            return {"estimate_ms": costs.in_ms(target, cycles), "compute_cycles": compute}
 
         space.model(model)
         return space

@@ -47,7 +47,7 @@ def guard_cycles(layer: Layer, cpu: Cpu) -> float:
     read = input_image(layer).elements * ITEM_BYTES[layer.x.dtype]
     own = read / cpu.threads
     reading = costs.stream_cycles(cpu, own, own, read)
-    surveying = costs.overlapped(survey_cycles(layer, cpu) / cpu.threads, reading)
+    surveying = costs.overlapped(cpu, survey_cycles(layer, cpu) / cpu.threads, reading)
     packing = costs.packing_cycles(layer, 4 * layer.weights / cpu.threads)
     return surveying + _judge_cycles(layer) / cpu.threads + 2 * costs.LAUNCH_CYCLES + packing
 

@@ -1,7 +1,6 @@
-"""Winograd on x86: where it applies, its knobs, and a config's estimated cost."""
+"""Winograd on x86: where it applies, and its knobs."""
 
 import math
-from functools import partial, reduce
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
@@ -11,14 +10,10 @@ from tunecli.templates import bilinear
 from tunecli.templates.bilinear import MAX_POINTS
 from tunecli.templates.guard import USUAL_ALLOWANCE
 from tunecli.templates.tir import ceil_div
-from tunecli.templates.x86.conv.algorithm import image_bytes
-from tunecli.templates.x86.emit import costs
-from tunecli.templates.x86.emit.multiply import add_register_tile, busiest, panel_cycles
+from tunecli.templates.x86.emit.multiply import add_register_tile
 from tunecli.templates.x86.emit.vector import lanes_of
 from tunecli.templates.x86.winograd import pairing
-from tunecli.templates.x86.winograd.guarded import guard_cycles
 from tunecli.templates.x86.winograd.plan import PREFETCH, WinogradPlan, axes_of, letters
-from tunecli.templates.x86.winograd.transforms import transform_cycles
 
 _NESTED_TAPS = 7  # the shortest kernel for which nesting can pay
 
@@ -114,95 +109,3 @@ def add_knobs(space: Space, layer: Layer, cpu: Cpu, tolerance: float, paired: bo
         start["depth"] = min(depth, space.knobs["depth"][-1])
         space.also_start(**start, parallel="tiles", block=4)
         space.also_start(**start, parallel="channels", block=24, late=size > 2 and not paired)
-
-
-def model(plan: WinogradPlan) -> dict[str, float]:
-    layer, cpu, threads = plan.layer, plan.cpu, plan.cpu.threads
-    all_panels = layer.groups * plan.panels
-    # The busiest thread's share of the row tiles, of the products, and of the two transforms.
-    row_tiles, products, ins, outs, launches = plan.row_tiles, 1.0, 1.0, 1.0, 1
-    if plan.parallel != "stages":
-        row_tiles, panels = plan.grid.busiest(threads)
-        products = outs = min(1, panels * plan.vectors / layer.groups / plan.columns)
-    else:
-        items = plan.outer_points * all_panels
-        products, ins = busiest(items, threads) / items, 1 / threads
-        outs, launches = ins, 3 * ceil_div(row_tiles, plan.block)
-    blocks = ceil_div(row_tiles, plan.block)
-    tiles, sums = row_tiles * plan.rows, plan.rows * plan.vectors
-    in_vectors = layer.groups * plan.terms * plan.in_vectors
-    out_vectors = layer.groups * plan.columns
-
-    per_step = partial(pairing.step_cycles, cpu) if plan.paired else panel_cycles
-    step = per_step(plan.rows, plan.columns, plan.vectors)
-    step += plan.panels * 0.3 / (5 if plan.paired else plan.unroll)
-    if plan.span > 1:  # per point: two share a step, with the work of making their weights
-        pair = max(
-            plan.rows + plan.planes / 3, (2 * plan.rows / plan.vectors + plan.planes + 1) / 2
-        )
-        step = plan.columns * (pair * 1.08 + 0.1) / 2 * (1.15 if sums < 6 else 1)
-    step *= 1 + 0.08 * (plan.vectors == 1 and plan.span == 1) + 0.005 * plan.fetches("weights")
-    overhead = plan.chunks * (plan.rows * plan.columns + 20 * plan.panels)
-    overhead += plan.terms * plan.in_vectors * plan.panels * 4
-    if layer.in_channels < plan.lanes:  # each term is then a short loop of its own
-        overhead += plan.terms * plan.panels * 20
-    visits = products * row_tiles * plan.points * layer.groups
-    multiply = visits * (plan.steps * step + 0.4 * overhead)
-    if plan.paired:
-        multiply += (
-            tiles * plan.points * (pairing.row_cycles(in_vectors) + 1.5 * products * out_vectors)
-        )
-    transforms = tiles * ins * in_vectors * transform_cycles(plan.axes, "b")
-    transforms += tiles * outs * out_vectors * transform_cycles(plan.axes, "a")
-
-    weights, images = products * plan.weight_bytes, image_bytes(layer) / threads
-    per_tile = plan.points * cpu.vector_bytes
-    block = tiles / blocks * per_tile * max(in_vectors * ins, out_vectors * outs)
-    own, everything = weights + block, plan.weight_bytes + block * threads
-    chunk = plan.depth * plan.lanes * plan.vectors * plan.planes * cpu.vector_bytes
-    reach = block + min(weights, block + 0.3 * cpu.l2_bytes)  # what passes between two uses
-    workspace = tiles * per_tile * (in_vectors * ins + out_vectors * outs)
-    again = plan.outer_points / plan.distinct_points - 1  # of points that share weights
-    reuses = row_tiles * ceil_div(plan.span, 2) - blocks
-    stream = partial(costs.stream_cycles, cpu)
-    carry = stream(workspace, reach, block * threads)
-    # The factors below were fitted to about a thousand trials of 26 layers.
-    fetch = stream(blocks * weights, own, everything + image_bytes(layer) / blocks)
-    fetch += 0.75 * stream(blocks * weights * again, min(own, cpu.l2_bytes), 0)
-    fetch += stream(reuses * weights, chunk, chunk) + 3.3 * carry
-    fetch = max(fetch, costs.cold_cycles(cpu, weights))
-    multiply *= 1 + 0.08 * min(1, max(0, chunk / cpu.l1_bytes - 0.5))
-    # Prefetching pays only for what comes from beyond L2.
-    fetch *= 1 if plan.fetches("weights") else 1 + 0.5 * max(cpu.cold, costs.past_l2(cpu, own))
-    far = max(cpu.cold, costs.past_l2(cpu, (images + own) / 2))
-    outside = stream(images, images + own, everything + image_bytes(layer))
-    carry += outside * (0.7 if plan.fetches("images") else 0.65 + far)
-    longer, shorter = (0.83, 0.45) if plan.paired else (1, 0.1)  # busier pipes hide less waiting
-    cycles = longer * max(multiply, fetch) + shorter * min(multiply, fetch)
-    cycles += 0.5 * transforms + carry
-    cycles *= 1 if plan.parallel == "stages" else plan.grid.waiting(threads)
-    cycles += 1.5 * launches * costs.LAUNCH_CYCLES + costs.packing_cycles(layer, weights)
-    guarding = guard_cycles(layer, cpu) if plan.guarded else 0
-    cycles += guarding
-    if plan.parallel == "stages":  # much of the workspace then comes from other cores' caches
-        cycles += 8 * workspace / 64
-    elif plan.parts_channels:  # neighbouring lines of the output go to different cores
-        cycles += 8 * tiles * outs * out_vectors * math.prod(len(axis.a) for axis in plan.axes)
-    return {
-        "estimate_ms": cycles / costs.CYCLES_PER_MS,
-        "compute_ms": multiply / costs.CYCLES_PER_MS,
-        "memory_ms": fetch / costs.CYCLES_PER_MS,
-        "transform_ms": transforms / costs.CYCLES_PER_MS,
-        "carry_ms": carry / costs.CYCLES_PER_MS,
-        "guard_ms": guarding / costs.CYCLES_PER_MS,
-        "block": ceil_div(row_tiles, blocks),
-        "depth": plan.depth,
-        "unroll": plan.unroll,
-        "sums": sums,
-        "points": plan.points,
-        "variant": reduce(lambda n, axis: 41 * n + axis.points, plan.axes, plan.span),
-        "weight_reuse": tiles / blocks,
-        "block_in_l1": chunk / cpu.l1_bytes,
-        "block_in_l2": block / cpu.l2_bytes,
-        "weights_in_l2": weights / cpu.l2_bytes,
-    }

@@ -23,6 +23,7 @@ from tunecli.templates.x86.conv.algorithm import LayerTemplate
 from tunecli.templates.x86.emit.epilogue import Epilogue
 from tunecli.templates.x86.emit.frame import Frame, Function, Range
 from tunecli.templates.x86.winograd import space as winograd_space
+from tunecli.templates.x86.winograd.estimate import Estimate
 from tunecli.templates.x86.winograd.guarded import Guard
 from tunecli.templates.x86.winograd.pairing import USUAL_ROUNDING
 from tunecli.templates.x86.winograd.placement import Index, Placement
@@ -44,7 +45,7 @@ class Winograd(WinogradPlan):
         winograd_space.add_knobs(space, layer, cpu, tolerance, cls.paired)
 
     def model(self) -> dict[str, float]:
-        return winograd_space.model(self)
+        return Estimate(self).quantities()
 
     def reserve(self, frame: Frame) -> None:
         super().reserve(frame)

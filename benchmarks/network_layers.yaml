@@ -1,0 +1,56 @@
+# Layers of common networks, with the largest images cut short. `costs.py` fits a profile to those
+# named fit.*, and judges it on those named held.*.
+defaults: {layout: NHWC, bias: true, activation: relu}
+workloads:
+  - {name: fit.resnet50_1024to256, op: conv2d, input: [1, 14, 14, 1024], out_channels: 256, kernel: 1}
+  - {name: fit.resnet_56, op: conv2d, input: [1, 56, 56, 64], out_channels: 64, kernel: 3, padding: 1}
+  - {name: fit.nnunet_64, op: conv3d, layout: NDHWC, input: [1, 16, 48, 48, 64], out_channels: 64, kernel: 3, padding: 1}
+  - {name: fit.wav2vec2_k3, op: conv1d, layout: NWC, input: [1, 1999, 512], out_channels: 512, kernel: 3, stride: 2}
+  - {name: fit.resnet_7, op: conv2d, input: [1, 7, 7, 512], out_channels: 512, kernel: 3, padding: 1}
+  - {name: fit.resnet50_64to256, op: conv2d, input: [1, 56, 56, 64], out_channels: 256, kernel: 1, residual: true}
+  - {name: fit.nnunet_256, op: conv3d, layout: NDHWC, input: [1, 12, 12, 12, 256], out_channels: 256, kernel: 3, padding: 1}
+  - {name: fit.resnet_stem, op: conv2d, input: [1, 224, 224, 3], out_channels: 64, kernel: 7, stride: 2, padding: 3}
+  - {name: fit.mobilenetv3_depthwise_240, op: conv2d, input: [1, 14, 14, 240], out_channels: 240, kernel: 5, padding: 2, groups: 240}
+  - {name: fit.resnet_14, op: conv2d, input: [1, 14, 14, 256], out_channels: 256, kernel: 3, padding: 1}
+  - {name: fit.r3d_layer4, op: conv3d, layout: NDHWC, input: [1, 2, 7, 7, 512], out_channels: 512, kernel: 3, padding: 1}
+  - {name: fit.resnet50_512to2048, op: conv2d, input: [1, 7, 7, 512], out_channels: 2048, kernel: 1, residual: true}
+  - {name: fit.nnunet_32, op: conv3d, layout: NDHWC, input: [1, 12, 96, 96, 32], out_channels: 32, kernel: 3, padding: 1}
+  - {name: fit.resnet_down_128, op: conv2d, input: [1, 56, 56, 64], out_channels: 128, kernel: 3, stride: 2, padding: 1}
+  - {name: fit.convnext_384to1536, op: conv2d, input: [1, 14, 14, 384], out_channels: 1536, kernel: 1}
+  - {name: fit.vae_512, op: conv2d, input: [1, 64, 64, 512], out_channels: 512, kernel: 3, padding: 1}
+  - {name: fit.nnunet_down_128, op: conv3d, layout: NDHWC, input: [1, 24, 48, 48, 64], out_channels: 128, kernel: 3, stride: 2, padding: 1}
+  - {name: fit.convnext_depthwise_96, op: conv2d, input: [1, 56, 56, 96], out_channels: 96, kernel: 7, padding: 3, groups: 96}
+  - {name: fit.r3d_layer3, op: conv3d, layout: NDHWC, input: [1, 4, 14, 14, 256], out_channels: 256, kernel: 3, padding: 1}
+  - {name: fit.resnet50_512to128, op: conv2d, input: [1, 28, 28, 512], out_channels: 128, kernel: 1}
+  - {name: fit.segresnet_16, op: conv3d, layout: NDHWC, input: [1, 24, 96, 96, 16], out_channels: 16, kernel: 3, padding: 1}
+  - {name: fit.resnet50_down_512, op: conv2d, input: [1, 14, 14, 512], out_channels: 512, kernel: 3, stride: 2, padding: 1}
+  - {name: fit.mobilenetv3_96to576, op: conv2d, input: [1, 7, 7, 96], out_channels: 576, kernel: 1}
+  - {name: fit.vae_128, op: conv2d, input: [1, 128, 256, 128], out_channels: 128, kernel: 3, padding: 1}
+  - {name: fit.nnunet_up_64, op: conv3d_transpose, layout: NDHWC, input: [1, 12, 24, 24, 128], out_channels: 64, kernel: 2, stride: 2}
+  - {name: fit.nnunet_320, op: conv3d, layout: NDHWC, input: [1, 6, 6, 6, 320], out_channels: 320, kernel: 3, padding: 1}
+  - {name: fit.wav2vec2_k2, op: conv1d, layout: NWC, input: [1, 499, 512], out_channels: 512, kernel: 2, stride: 2}
+  - {name: fit.mobilenetv3_depthwise_72, op: conv2d, input: [1, 56, 56, 72], out_channels: 72, kernel: 3, stride: 2, padding: 1, groups: 72}
+  - {name: fit.monai_up_16, op: conv3d_transpose, layout: NDHWC, input: [1, 24, 24, 24, 64], out_channels: 16, kernel: 3, stride: 2, padding: 1, output_padding: 1}
+  - {name: fit.nnunet_stem, op: conv3d, layout: NDHWC, input: [1, 24, 96, 96, 1], out_channels: 32, kernel: 3, padding: 1}
+  - {name: fit.r3d_layer2, op: conv3d, layout: NDHWC, input: [1, 8, 28, 28, 128], out_channels: 128, kernel: 3, padding: 1}
+  - {name: fit.resnet50_shortcut_1024, op: conv2d, input: [1, 28, 28, 512], out_channels: 1024, kernel: 1, stride: 2}
+  - {name: fit.mobilenetv3_72to24, op: conv2d, input: [1, 28, 28, 72], out_channels: 24, kernel: 1}
+  - {name: fit.hifigan_k7, op: conv1d, layout: NWC, input: [1, 4096, 128], out_channels: 128, kernel: 7, padding: 3}
+  - {name: fit.convnext_384to96, op: conv2d, input: [1, 56, 56, 384], out_channels: 96, kernel: 1, residual: true}
+  - {name: fit.mobilenetv2_depthwise_144, op: conv2d, input: [1, 56, 56, 144], out_channels: 144, kernel: 3, padding: 1, groups: 144}
+  - {name: fit.r3d_down_256, op: conv3d, layout: NDHWC, input: [1, 8, 28, 28, 128], out_channels: 256, kernel: 3, stride: 2, padding: 1}
+  - {name: fit.yolo_32, op: conv2d, input: [1, 80, 80, 32], out_channels: 32, kernel: 3, padding: 1}
+  - {name: held.resnet_28, op: conv2d, input: [1, 28, 28, 128], out_channels: 128, kernel: 3, padding: 1}
+  - {name: held.resnet50_256to1024, op: conv2d, input: [1, 14, 14, 256], out_channels: 1024, kernel: 1, residual: true}
+  - {name: held.nnunet_128, op: conv3d, layout: NDHWC, input: [1, 24, 24, 24, 128], out_channels: 128, kernel: 3, padding: 1}
+  - {name: held.wav2vec2_k3, op: conv1d, layout: NWC, input: [1, 3999, 512], out_channels: 512, kernel: 3, stride: 2}
+  - {name: held.resnet50_2048to512, op: conv2d, input: [1, 7, 7, 2048], out_channels: 512, kernel: 1}
+  - {name: held.resnet_down_256, op: conv2d, input: [1, 28, 28, 128], out_channels: 256, kernel: 3, stride: 2, padding: 1}
+  - {name: held.r3d_layer1, op: conv3d, layout: NDHWC, input: [1, 8, 56, 56, 64], out_channels: 64, kernel: 3, padding: 1}
+  - {name: held.vgg_14, op: conv2d, input: [1, 14, 14, 512], out_channels: 512, kernel: 3, padding: 1}
+  - {name: held.monai_128to256, op: conv3d, layout: NDHWC, input: [1, 6, 6, 6, 128], out_channels: 256, kernel: 3, padding: 1}
+  - {name: held.convnext_192to768, op: conv2d, input: [1, 28, 28, 192], out_channels: 768, kernel: 1}
+  - {name: held.convnext_depthwise_384, op: conv2d, input: [1, 14, 14, 384], out_channels: 384, kernel: 7, padding: 3, groups: 384}
+  - {name: held.vae_256, op: conv2d, input: [1, 64, 128, 256], out_channels: 256, kernel: 3, padding: 1}
+  - {name: held.resnet50_256to64, op: conv2d, input: [1, 56, 56, 256], out_channels: 64, kernel: 1}
+  - {name: held.nnunet_down_256, op: conv3d, layout: NDHWC, input: [1, 24, 24, 24, 128], out_channels: 256, kernel: 3, stride: 2, padding: 1}

@@ -1,0 +1,160 @@
+"""What work costs on one kind of CPU: the constants behind the estimates of x86 templates.
+
+`benchmarks/costs.py` fits them to a log. They only rank configs. A constant is in cycles, or else
+it is a factor on the cycles that its template counts.
+"""
+
+from typing import NamedTuple
+
+
+class CpuProfile(NamedTuple):
+    """The defaults are those of a Zen 5 with AVX-512. It has no need of the terms that are 0."""
+
+    # Measured.
+    cycles_per_ms: float = 4.15e6
+    launch: float = 5000  # to start and join the threads once
+
+    # Memory, for each byte that one core moves.
+    l2_byte: float = 1 / 48
+    l3_byte: float = 1 / 22
+    memory_byte: float = 1 / 9
+    cold_byte: float = 1 / 6  # of weights that no cache holds
+    cold_call: float = 0  # what any call costs more with cold caches
+    l2_kept: float = 0.5  # the share of L2 that data can fill before any is lost
+    l2_loss: float = 1  # how much is then lost for each further L2's worth
+    l3_kept: float = 0.5
+    l3_loss: float = 1.4
+    crowded_load: float = 4  # of a line that others of its set have pushed out of L1
+    unhidden: float = 0.25  # of the shorter of arithmetic and memory, which run side by side
+
+    # Direct convolution.
+    direct_step: float = 1
+    direct_turn: float = 0.1  # of the innermost loop
+    direct_many_rows: float = 0.015  # each row is a stream of its own through L1
+    direct_tap: float = 6
+    direct_tile: float = 10
+    direct_sum: float = 0.3
+    direct_late_sum: float = 1.5  # a large tile's stores do not hide behind the next tile's start
+    direct_weights: float = 0.5  # read once for each span
+    direct_block: float = 0.3  # read again for each tile
+    direct_span: float = 1  # inputs, read again for each panel
+    direct_images: float = 1
+    direct_copy: float = 1 / 60  # for a byte of the padded input
+    direct_vector: float = 0  # of weights, in each step
+    direct_far_weights: float = 0  # for a line from beyond L2
+    direct_cold_weights: float = 0
+    direct_plain_inputs: float = 0  # without prefetching
+    direct_strips: float = 0  # for outputs that are written a narrow panel at a time
+
+    # Depthwise convolution.
+    depthwise_line: float = 1
+    depthwise_turn: float = 5
+    depthwise_spill: float = 0.25
+    depthwise_row: float = 1.5
+    depthwise_tile: float = 10
+    depthwise_streams: float = 0.03
+    depthwise_full: float = 0  # for a multiply, once the registers are too few
+    depthwise_long: float = 0  # for a multiply, once the sums take over half of them
+    depthwise_prefetch: float = 0  # for each such instruction
+    depthwise_plain: float = 0  # without prefetching
+    depthwise_width: float = 0  # where the width changes faster than the channels
+
+    # Winograd's products.
+    winograd_step: float = 1
+    winograd_turn: float = 0.3
+    winograd_narrow: float = 0.08  # for a panel of one vector
+    winograd_prefetch: float = 0.005
+    winograd_sum: float = 0.4
+    winograd_chunk: float = 8
+    winograd_vector: float = 1.6
+    winograd_short_term: float = 8  # for a term with fewer channels than a vector has lanes
+    winograd_past_l1: float = 0.08  # for a chunk of weights that crowds L1
+    late_step: float = 1.08
+    late_small: float = 0.15  # for too few sums to fill the pipelines
+    paired_step: float = 1
+    paired_row: float = 1
+    paired_sum: float = 1.5
+    # Its transforms, and its traffic.
+    winograd_transform: float = 0.5
+    winograd_spill: float = 0  # more, for each point of an axis that the registers do not hold
+    winograd_large_tile: float = 0  # for a line of a tile that crowds L1
+    winograd_weights: float = 1  # read once for each block
+    winograd_shared: float = 0.75  # read again by points that share them
+    winograd_reuse: float = 1  # read again for each row tile
+    winograd_workspace: float = 1  # in the transforms
+    winograd_operands: float = 3.3  # the workspace again, in the products
+    winograd_plain_weights: float = 0.5  # more, from beyond L2 without prefetching
+    winograd_images: float = 0.7
+    winograd_plain_images: float = 0.65  # without prefetching
+    winograd_far_images: float = 1  # more, from beyond L2 without prefetching
+    winograd_unhidden: float = 0.1
+    paired_longer: float = 0.83  # of the longer of arithmetic and memory
+    paired_unhidden: float = 0.45  # busier pipes hide less waiting
+    foreign_line: float = 8  # of the workspace, from another core's cache
+    shared_line: float = 8  # of the output, whose neighbours go to another core
+    # Its workspace, for each run that the products read.
+    winograd_pages: float = 0
+    winograd_many_pages: float = 0
+    winograd_far_operands: float = 0  # where even one point's operands leave L2
+    winograd_partial: float = 0  # for a sum that is stored and loaded between two chunks
+    winograd_run: float = 0  # for a line, and each doubling of a run beyond it
+    # With cold caches.
+    winograd_cold_pass: float = 1  # the first block's reading of the weights
+    winograd_first_block: float = 0  # of what that block's products do not hide
+    winograd_cold_weights: float = 0
+    winograd_cold_images: float = 0
+
+
+ZEN5 = CpuProfile()
+# Fitted to benchmarks/zen3.jsonl.gz, from two cores with AVX2. It serves all CPUs without AVX-512.
+ZEN3 = CpuProfile(
+    cycles_per_ms=3.2e6,
+    l2_byte=0.0417,
+    l3_byte=0.0667,
+    memory_byte=0.231,
+    cold_call=5.79e4,
+    l2_loss=0.411,
+    l3_kept=0.339,
+    l3_loss=0.73,
+    unhidden=0.0559,
+    direct_step=0.937,
+    direct_tap=0,
+    direct_sum=1.15,
+    direct_block=0.108,
+    direct_vector=0.145,
+    direct_far_weights=0.7,
+    direct_cold_weights=0.728,
+    direct_plain_inputs=0.211,
+    direct_strips=3.36,
+    depthwise_spill=0.434,
+    depthwise_row=3.4,
+    depthwise_full=0.116,
+    depthwise_plain=0.108,
+    winograd_step=0.926,
+    winograd_turn=0,
+    winograd_prefetch=0.0276,
+    winograd_chunk=3.13,
+    winograd_short_term=2.74,
+    paired_step=0.861,
+    paired_row=2.02,
+    winograd_transform=0.0337,
+    winograd_spill=0.0919,
+    winograd_large_tile=5.55,
+    winograd_weights=0.581,
+    winograd_reuse=0.395,
+    winograd_workspace=0.499,
+    winograd_operands=2.44,
+    winograd_images=1.35,
+    winograd_unhidden=0.27,
+    paired_unhidden=0.373,
+    shared_line=13,
+    winograd_pages=1.37,
+    winograd_many_pages=10.9,
+    winograd_far_operands=3.62,
+    winograd_partial=2.14,
+    winograd_run=1.55,
+    winograd_cold_pass=1.33,
+    winograd_first_block=1.23,
+    winograd_cold_weights=0.218,
+    winograd_cold_images=0.638,
+)
