@@ -1,4 +1,3 @@
-from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -23,7 +22,7 @@ def command(form: str | None, **flags: Any) -> None:
     """Validate workloads; print shapes, templates and best configs."""
     from tunecli.measure.local import open_pool
     from tunecli.measure.trial import listing
-    from tunecli.tuning.plan import default_of, make_plans
+    from tunecli.tuning.plan import make_plans, untuned_in_workers
 
     workloads, models, settings = options.resolve(**flags)
     options.warn_of_missing_log(settings)
@@ -34,7 +33,7 @@ def command(form: str | None, **flags: Any) -> None:
                 click.echo(pool.call(listing, plan.job, plan.choices()[0], form))
             return
         untuned = [plan.workload for plan in plans if not plan.best]
-        ranked = pool.map(partial(default_of, pool.target, settings), untuned)
+        ranked = (candidate for candidate, _ in untuned_in_workers(pool, settings, untuned))
         for plan in plans:
             click.echo(_description(plan, plan.best.candidate if plan.best else next(ranked)))
     for model in models:

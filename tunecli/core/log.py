@@ -1,9 +1,11 @@
 """The tuning log: JSON lines, only ever appended to."""
 
+import contextlib
 import gc
 import json
 import logging
 import os
+from collections import deque
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,6 +13,7 @@ from typing import Any
 from pydantic_core import from_json
 
 from tunecli.core.errors import InputError
+from tunecli.core.machine import Machine
 from tunecli.core.records import LOG_VERSION, Record
 
 _OPENING = b'{"version":'  # of every line that we write
@@ -114,4 +117,19 @@ def read_records(path: Path, keys: Collection[str] | None = None) -> dict[str, l
             gc.freeze()
         if collecting:
             gc.enable()
+    return records
+
+
+def read_trials(path: Path, machine: Machine, most: int) -> list[Record]:
+    """The latest trials on this kind of machine. A log's faults are for `read_records` to tell."""
+    lines: deque[dict[str, Any]] = deque(maxlen=most)
+    with contextlib.suppress(OSError), path.open("rb") as log:
+        for raw in log:
+            line = _parse(raw)
+            if line and line["kind"] == "trial" and line.get("machine") == vars(machine):
+                lines.append(line)
+    records = []
+    for line in lines:
+        with contextlib.suppress(KeyError, TypeError, ValueError):
+            records.append(Record.from_json(line))
     return records

@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, Literal
@@ -35,6 +35,10 @@ HEADROOM = 0.7
 WINDOW_FACTOR = 200
 # A trial is a gain if it takes under this share of the best time. Less is within the noise.
 GAIN = 0.98
+# Times within this factor of the best are nearly level, so other merits decide between them.
+LEVEL = 1.04
+# Between such times, so many bytes of packed weights count as much as a doubling.
+_DOUBLING_PACKED_BYTES = 400 << 20
 
 
 @dataclass(frozen=True)
@@ -60,10 +64,30 @@ class Outcome:
     resources: dict[str, int] = field(
         default_factory=dict
     )  # CUDA: registers, shared memory, spills
+    cold_ms: float | None = None  # of a finalist that was timed warm: its time with cold caches
 
     @property
     def median_ms(self) -> float | None:
         return statistics.median(self.samples_ms) if self.samples_ms else None
+
+
+def winner_of(finalists: Mapping[Candidate, Outcome]) -> Candidate:
+    """The fastest, unless one that is nearly level would clearly do better within a network.
+
+    There the caches are cold, and packed weights take memory.
+    """
+    times_ms = {c: outcome.median_ms or math.inf for c, outcome in finalists.items()}
+    fastest = min(times_ms, key=times_ms.__getitem__)
+    level = [c for c in finalists if times_ms[c] <= LEVEL * times_ms[fastest]]
+    all_cold = all(finalists[c].cold_ms for c in level)
+
+    def in_network(candidate: Candidate) -> float:
+        outcome = finalists[candidate]
+        time_ms = outcome.cold_ms if all_cold and outcome.cold_ms else times_ms[candidate]
+        return time_ms * (1 + outcome.packed_bytes / _DOUBLING_PACKED_BYTES)
+
+    best = min(level, key=in_network)
+    return best if in_network(best) * LEVEL < in_network(fastest) else fastest
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dataclasses import replace
 from typing import Any, Self, TypeVar
 
 from tunecli.core.machine import Target, usable_cores
-from tunecli.core.records import Candidate, Outcome
+from tunecli.core.records import Candidate, Outcome, winner_of
 from tunecli.core.settings import Settings
 from tunecli.measure import trial
 from tunecli.measure.calibration import measure_roofline
@@ -28,6 +28,7 @@ _TRIAL_MS = 10.0  # of timing, for a candidate that is neither a clear loser nor
 _TURN_MS = 5.0  # of timing, for each finalist in each round
 _ROUNDS = 7
 _LONGEST_RACE_MS = 100  # of calls of the best finalist: a slow kernel needs few rounds
+_LONGEST_COLD_MS = 20  # a slower kernel takes as long with cold caches as with warm ones
 _MOST_WORKERS = 4  # each holds TVM and the test data: 400 to 900 MB
 
 
@@ -304,7 +305,12 @@ class LocalPool(Measurer):
                 break
         result = None
         if field:
-            winner = min(field, key=time_of)
+            brief = min(map(time_of, field)) < _LONGEST_COLD_MS
+            if job.cache == "warm" and job.target.kind == "x86" and brief and len(running()) > 1:
+                with suppress(WorkerLost):
+                    for c, ms in self._call(home, trial.sample_cold, job, running()).items():
+                        outcomes[c] = replace(outcomes[c], cold_ms=ms)
+            winner = winner_of({candidate: outcomes[candidate] for candidate in field})
             # The least of several noisy times is too low, so the winner's is taken again.
             fresh = take_turn(winner, replace(outcomes[winner], samples_ms=()), 8 * _TURN_MS)
             result = (winner, fresh) if fresh.status == "ok" else None

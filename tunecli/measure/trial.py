@@ -2,9 +2,10 @@
 
 import contextlib
 import math
+import statistics
 import time
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -28,6 +29,7 @@ _KEPT_KERNELS = 24
 _KEPT_FIXTURE_BYTES = 128 << 20
 # Past both of these, a kernel needs no warming up, and the check's own calls are its timings.
 _UNCACHED_BYTES, _LONG_MS = 256 << 20, 50
+_COLD_TURNS = 5
 _NUMPY_OFFSET = 16
 _SLOWEST_BYTES_PER_S = 2e7
 _HOPELESS_CALLS = 100  # of the leader, where a trial of a slow kernel makes about ten of its own
@@ -309,6 +311,16 @@ def sample(job: Job, candidate: Candidate, budget_ms: float) -> tuple[float, ...
     if (job, candidate) not in _checked:  # this worker replaces one that died
         return measure(job, candidate, budget_ms, None, keep=True).samples_ms
     return time_call(job, _checked[job, candidate], budget_ms)
+
+
+def sample_cold(job: Job, candidates: Sequence[Candidate]) -> dict[Candidate, float]:
+    """The times with cold caches of those candidates that `measure` kept, taken in turns."""
+    calls = {c: _checked[job, c] for c in candidates if (job, c) in _checked}
+    times_ms: dict[Candidate, list[float]] = {candidate: [] for candidate in calls}
+    for _ in range(_COLD_TURNS):
+        for candidate, call in calls.items():
+            times_ms[candidate].append(job.backend.time_ms(call, 1, "cold", job.target))
+    return {candidate: statistics.median(own) for candidate, own in times_ms.items()}
 
 
 def release() -> None:

@@ -11,8 +11,9 @@ from tunecli.graph.graph import Graph, Sources
 from tunecli.models.cache import digest
 from tunecli.models.compiler import Built, Compiler
 from tunecli.ops.base import random_array
+from tunecli.ops.workload import Workload
 from tunecli.runtime.profile import Profile
-from tunecli.tuning.plan import make_plans
+from tunecli.tuning.plan import make_plans, untuned_in_workers
 
 _LEAST_TURNS, _MOST_TURNS, _CONTEST_S = 5, 200, 2.0
 
@@ -34,12 +35,25 @@ def best_choice(compiler: Compiler, graph: Graph, sources: Sources) -> dict[str,
 
 
 def logged_candidates(compiler: Compiler, graph: Graph) -> dict[str, Candidate]:
-    """The log's best for each of the graph's workloads that it knows, by key."""
+    """By key: the log's best for the graph's workloads, or what its other workloads teach."""
     if not compiler.settings.log.is_file():
         return {}
     workloads = list({workload.key: workload for workload in graph.workloads()}.values())
     plans = make_plans(workloads, compiler.pool.target, compiler.settings)
-    return {plan.workload.key: plan.best.candidate for plan in plans if plan.best}
+    tuned = {plan.workload.key: plan.best.candidate for plan in plans if plan.best}
+    return tuned | _learned(compiler, [w for w in workloads if w.key not in tuned])
+
+
+def _learned(compiler: Compiler, workloads: Sequence[Workload]) -> dict[str, Candidate]:
+    """Only those that differ from the defaults. They are kept until the log changes."""
+    log = compiler.settings.log
+    stamp = str(log.absolute()), log.stat().st_size, log.stat().st_mtime_ns
+    key = "learned_" + digest(stamp, [workload.key for workload in workloads])
+    if (entry := compiler.cache.read(key)) is None:
+        choices = untuned_in_workers(compiler.pool, compiler.settings, workloads)
+        pairs = zip(workloads, choices, strict=True)
+        entry = compiler.cache.write(key, {w.key: asdict(c) for w, (c, taught) in pairs if taught})
+    return {workload_key: Candidate(**fields) for workload_key, fields in entry.items()}
 
 
 def _contest(

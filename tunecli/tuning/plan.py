@@ -1,12 +1,11 @@
 """One workload on one target: which templates compete, and what the log knows of them."""
 
 import logging
-import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from tunecli.core.errors import InputError, suggest
@@ -17,12 +16,15 @@ from tunecli.core.results import Result, Results
 from tunecli.core.settings import Settings
 from tunecli.core.space import NoValidConfig, Space
 from tunecli.measure import trial
+from tunecli.measure.pool import LocalPool
 from tunecli.measure.trial import Job
 from tunecli.measure.worker import WorkerLost
 from tunecli.ops.workload import Workload
 from tunecli.targets.backend import KINDS
 from tunecli.templates import matches, templates
+from tunecli.tuning.experience import Experience
 from tunecli.tuning.history import History, Rebuilder
+from tunecli.tuning.search.model import workload_features
 
 
 class Plan:
@@ -35,13 +37,14 @@ class Plan:
         settings: Settings,
         records: Sequence[Record] = (),
         rebuilder: Rebuilder | None = None,
+        experience: Experience | None = None,
     ) -> None:
-        self.workload, self.target = workload, target
+        self.workload, self.target, self._settings = workload, target, settings
         asked = "cache" in settings.model_fields_set
         cache = workload.cache if workload.cache and not asked else settings.cache
         self.job = Job(workload.op, workload.key, workload.tolerance, target, cache)
         self._records, self._timeout_s = records, self.job.timeout_s(settings)
-        self._rebuilder = rebuilder
+        self._rebuilder, self.experience = rebuilder, experience
         self.templates, self.declined = {}, {}
         available = templates(target.kind)
         for glob in (*settings.templates, *workload.templates):
@@ -101,9 +104,26 @@ class Plan:
 
         def rank(c: Candidate) -> tuple[bool, bool, float]:
             fallback = self.templates[c.template].fallback
-            return self.spaces[c.template].untimed, fallback, self.estimate_ms(c) or math.inf
+            space = self.spaces[c.template]
+            return space.untimed, fallback, space.score(c.config)
 
         return sorted(found, key=rank)
+
+    @cached_property
+    def cold(self) -> "Plan":
+        """The same workload's plan for cold caches, without any log."""
+        settings = self._settings.model_copy(update={"cache": "cold"})
+        return self if self.job.cache == "cold" else Plan(self.workload, self.target, settings)
+
+    @cached_property
+    def untuned(self) -> Candidate:
+        """What to run without a trial: the default, unless the log's other trials know better."""
+        if not self.experience:
+            return self.defaults[0]
+        context = workload_features(self.workload.op, self.job.cache == "cold")
+        usual = self.defaults[0]
+        rivals = [n for n, t in self.templates.items() if not t.fallback or n == usual.template]
+        return self.experience.default(usual, {n: self.spaces[n] for n in rivals}, context)
 
     @cached_property
     def history(self) -> History:
@@ -118,7 +138,8 @@ class Plan:
 
     def choices(self) -> list[Candidate]:
         """What to run, in order of preference: the best logged config, then the defaults."""
-        return list(dict.fromkeys([*([self.best.candidate] if self.best else []), *self.defaults]))
+        first = self.best.candidate if self.best else self.untuned
+        return list(dict.fromkeys([first, *self.defaults]))
 
     def result(self, candidate: Candidate | None, outcome: Outcome, won: bool = False) -> Result:
         """The workload's entry in a `--json` file. `won`: the caller knows that it is the best."""
@@ -147,9 +168,23 @@ class Plan:
         )
 
 
-def default_of(target: Target, settings: Settings, workload: Workload) -> Candidate:
-    """For a worker to compute: it takes some tens of milliseconds."""
-    return Plan(workload, target, settings).defaults[0]
+def untuned_choices(
+    target: Target, settings: Settings, workloads: Sequence[Workload]
+) -> list[tuple[Candidate, bool]]:
+    """What each runs without a trial, and whether the log taught that. For a worker to compute."""
+    experience = Experience(target, settings)
+    plans = (Plan(workload, target, settings, experience=experience) for workload in workloads)
+    return [(plan.untuned, plan.untuned != plan.defaults[0]) for plan in plans]
+
+
+def untuned_in_workers(
+    pool: LocalPool, settings: Settings, workloads: Sequence[Workload]
+) -> list[tuple[Candidate, bool]]:
+    """The same, shared out. Each worker takes one run of them, as it must first read the log."""
+    size = max(1, -(-len(workloads) // pool.width))
+    shares = [workloads[start : start + size] for start in range(0, len(workloads), size)]
+    done = pool.map(partial(untuned_choices, pool.target, settings), shares)
+    return [choice for share in done for choice in share]
 
 
 def make_plans(
@@ -172,8 +207,8 @@ def make_plans(
             return None
 
     records = read_records(settings.log, {workload.key for workload in workloads})
-    rebuilder = Rebuilder(code_of, witnesses)
-    plans = [Plan(w, target, settings, records.get(w.key, ()), rebuilder) for w in workloads]
+    shared = Rebuilder(code_of, witnesses), Experience(target, settings)
+    plans = [Plan(w, target, settings, records.get(w.key, ()), *shared) for w in workloads]
     warn_of_unused_records(plans, rebuilt=call is not None)
     return plans
 

@@ -15,6 +15,7 @@ from tunecli.core.settings import Settings
 from tunecli.measure.local import open_pool
 from tunecli.measure.pool import Measurer
 from tunecli.ops.workload import Workload
+from tunecli.tuning.experience import Experience
 from tunecli.tuning.plan import make_plans, new_results
 from tunecli.tuning.search.budget import next_workload
 from tunecli.tuning.search.model import CostModel
@@ -38,7 +39,8 @@ def tune(
                 f"--target {settings.target} cannot be timed here, as this machine lacks "
                 f"{lacking}; `tunecli check` can still compile for it"
             )
-        model = CostModel()
+        experience = Experience(target, settings)
+        model = CostModel(prior=lambda: experience.model)
         tuners: dict[tuple[Any, ...], Tuner] = {}  # two names for one computation are tuned once
         by_workload = []
         end = started + (settings.time or math.inf) - _EXIT_S

@@ -1,10 +1,11 @@
 """The search for one workload: propose, measure, log, observe; then the closing round."""
 
 import itertools
+import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -17,12 +18,13 @@ from tunecli.measure.pool import Measurer
 from tunecli.ops.workload import Workload
 from tunecli.tuning.plan import Plan
 from tunecli.tuning.search.guided import GuidedSearch
-from tunecli.tuning.search.model import CostModel
+from tunecli.tuning.search.model import CostModel, workload_features
 from tunecli.tuning.search.strategies import GridSearch, RandomSearch, Strategy
 
 _FINALISTS = 5
 _FINALIST_BYTES = 400 << 20  # of packed weights, all of which a closing round holds at once
 _HOPELESS = 3.0  # times the best estimate, beyond which a template's default is not tried first
+_TRAP, _LEAST_TRAP_MS = 1.2, 0.03  # a winner that is so far behind with cold caches is told of
 _MOST_FAILURES = 16  # in a row from the start, before a workload is given up
 
 
@@ -58,8 +60,8 @@ class Tuner:
             blind = GridSearch if self.settings.search == "grid" else RandomSearch
             strategy: Strategy = blind(fast or spaces, seed)
         else:
-            sizes = {"flops": float(op.flops()), "intensity": op.flops() / op.moved_bytes()}
-            strategy = GuidedSearch(spaces, seed, self._model, sizes)
+            context = workload_features(op, self.plan.job.cache == "cold")
+            strategy = GuidedSearch(spaces, seed, self._model, context)
         strategy.recall({c: self._time_of(record.outcome) for c, record in self.trials.items()})
         return strategy
 
@@ -97,6 +99,12 @@ class Tuner:
             return math.inf
         return max(0, self.settings.patience - self.trials_since_gain)
 
+    @cached_property
+    def _for_networks(self) -> list[Candidate]:
+        """The default for cold caches, so that a warm winner is compared with it."""
+        plan = self.plan
+        return plan.cold.defaults[:1] if plan.target.kind == "x86" else []
+
     def _first_choices(self) -> list[Candidate]:
         """The defaults that stand a chance, and the leaders of an outdated log."""
         plan = self.plan
@@ -106,7 +114,9 @@ class Tuner:
         awaited = plan.history.awaited
         leader = [awaited.candidate] if awaited else []
         former = [record.candidate for record in plan.history.former_leaders]
-        choices = dict.fromkeys([*leader, plan.defaults[0], *former, *defaults])
+        choices = dict.fromkeys(
+            [*leader, plan.defaults[0], *former, *defaults, *self._for_networks]
+        )
         return [candidate for candidate in choices if candidate not in self.trials]
 
     def step(self, measurer: Measurer, size: int, deadline: float | None, tell: Callable) -> None:
@@ -142,9 +152,8 @@ class Tuner:
         held = itertools.accumulate(record.outcome.packed_bytes for record in close)
         chosen = [r.candidate for r in close[: max(2, sum(n <= _FINALIST_BYTES for n in held))]]
         chosen += [r.candidate for r in standing if r.kind == "best"]
-        default = self.trials.get(self.plan.defaults[0])
-        if default and default.outcome.status == "ok":
-            chosen.append(default.candidate)
+        defaults = map(self.trials.get, [self.plan.defaults[0], *self._for_networks])
+        chosen += [r.candidate for r in defaults if r and r.outcome.status == "ok"]
         return list(dict.fromkeys(chosen))
 
     @property
@@ -154,7 +163,7 @@ class Tuner:
             return 0.0
         seconds = [self.trials[c].outcome.seconds for c in finalists if c in self.trials]
         # CUDA's pool keeps its kernels, but each turn waits behind a held stream.
-        rebuilt, turns_s = (0.0, 0.22) if self.plan.target.kind == "cuda" else (0.7, 0.07)
+        rebuilt, turns_s = (0.0, 0.22) if self.plan.target.kind == "cuda" else (0.7, 0.1)
         each = [
             s.get("check", 0) + s.get("build", 0) * rebuilt + turns_s + self.best_ms / 40
             for s in seconds
@@ -174,6 +183,16 @@ class Tuner:
             for alias in self.aliases:  # reports weigh each name by its own count
                 log.append(self.settings.log, replace(record, workload=alias.to_json()).to_json())
             tell(self, record)
+            self._warn_of_a_trap(record.outcome, outcomes.values())
+
+    def _warn_of_a_trap(self, winner: Outcome, finalists: Iterable[Outcome]) -> None:
+        best_ms = min((outcome.cold_ms for outcome in finalists if outcome.cold_ms), default=0.0)
+        if winner.cold_ms and winner.cold_ms > _TRAP * best_ms + _LEAST_TRAP_MS:
+            logging.getLogger(__name__).warning(
+                "%r: the winner takes %.3g ms with cold caches, where another config takes %.3g. "
+                "If this layer runs among others, tune it with --cache cold",
+                *(self.plan.workload.name, winner.cold_ms, best_ms),
+            )
 
     def _log(self, kind: Any, candidate: Candidate, outcome: Outcome) -> Record:
         plan, op = self.plan, self.plan.workload.op

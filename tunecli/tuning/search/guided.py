@@ -11,7 +11,7 @@ import numpy as np
 
 from tunecli.core.records import Candidate
 from tunecli.core.space import Space
-from tunecli.tuning.search.model import CostModel, Features, features
+from tunecli.tuning.search.model import CostModel, Features, describe
 from tunecli.tuning.search.strategies import Strategy
 
 _LEADERS = 3  # whose neighbours are considered
@@ -47,13 +47,11 @@ class GuidedSearch(Strategy):
         self._noise = np.random.default_rng(seed)
 
     def _describe(self, candidate: Candidate) -> tuple[Features, float]:
-        """Its features and estimate. A template with no estimate starts level with the best."""
         if candidate not in self._described:
             derived = self.spaces[candidate.template].derived(candidate.config)
-            estimate_ms = derived.get("estimate_ms") or self._lowest_ms
-            # With `behind`, the model can learn how far to trust the estimate.
-            context = {**self._workload, "behind": estimate_ms / self._lowest_ms}
-            self._described[candidate] = features(candidate, derived, context), estimate_ms
+            self._described[candidate] = describe(
+                candidate, derived, self._workload, self._lowest_ms
+            )
         return self._described[candidate]
 
     @cached_property
