@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from tunecli.core.machine import Cpu
 from tunecli.core.sizes import usual
 from tunecli.core.tensors import ITEM_BYTES
-from tunecli.ops.conv.layer import Layer
+from tunecli.ops.conv.layer import Layer, View
 from tunecli.templates import guard
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 from tunecli.templates.x86.emit.costs import FMAS_PER_CYCLE
@@ -57,6 +57,14 @@ class Repair:
         extents = [layer.groups, self.panels, layer.taps, layer.in_channels, self.vectors]
         at = ravel([group, panel, tap, c, vector], extents) * self.lanes
         return f.memory(layer.region("plain")) + f.let(at)
+
+    @property
+    def weight_view(self) -> View:
+        """The strides from one vector of `weights` to its other lanes and taps."""
+        kernel, tap = [window.kernel for window in self.layer.windows], self.vectors * self.lanes
+        tap *= self.layer.in_channels
+        spatial = tuple(tap * math.prod(kernel[d + 1 :]) for d in range(len(kernel)))
+        return View(self.layer.region("plain"), "float32", 1, 0, spatial=spatial)
 
     def pack_channel(self, f: Function, group: Expr, c: Expr) -> None:
         layer, w, lanes = self.layer, self.layer.w, self.lanes

@@ -74,7 +74,7 @@ class Survey:
             self._sum_taps(f, repair, group, c)
 
     def weigh_channels(self, f: Function, repair: Repair) -> None:
-        """Once all the weights are packed. It is too little work to share out."""
+        """Once all the weights are packed."""
         with f.loop(self.layer.groups) as group:
             self._weigh_channels(f, group)
             coherence = f.shuffle([self._coherence(f, repair, group)], [0])
@@ -111,10 +111,13 @@ class Survey:
             total = f.variable(f.splat(0, self.lanes, "float64"))
             with f.loop(self.layer.taps) as tap:
                 w = f.let(f.load(repair.weights(f, group, column, tap, c), 0, self.lanes))
-                kind.value |= f.select(guard.is_hand_made(f, w), no, learned)
-                kind.value |= f.select(guard.is_moderate(f, w), no, extreme)
                 wide = f.let(f.cast(w, "float64"))
                 total.value = f.fma(wide, wide, total.value)
+            size = f.intrinsic("llvm.sqrt", f.cast(total.value, "float32"))
+            kind.value |= f.select(guard.is_moderate(f, size), no, extreme)
+            with f.when(f.tirx.Not(f.any_lane(kind.value))), f.loop(self.layer.taps) as tap:
+                w = f.let(f.load(repair.weights(f, group, column, tap, c), 0, self.lanes))
+                kind.value |= f.select(guard.is_hand_made(f, w), no, learned)
             f.store(self._energies(f, group, c, column), 0, total.value)
         at = group * self.layer.in_channels + c
         f.write(self.memory(f, "kinds"), at, f.shuffle([f.across(kind.value, f.max)], [0]))

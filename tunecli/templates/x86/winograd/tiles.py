@@ -65,15 +65,25 @@ class Winograd(WinogradPlan):
         return ravel(index, [axis.points for axis in self.axes])
 
     def pack_weights(self, f: Function) -> None:
-        self._transform_weights(f)
         if self.guard:
             self.guard.survey.pack_weights(f, self.guard.repair)
+        else:
+            self._transform_weights(f)
+
+    def _given_weights(
+        self, f: Function, group: Expr, column: Expr, c: Expr
+    ) -> tuple[Memory, View]:
+        """A vector's first tap, and the strides from it. The guard's copy needs no gathering."""
+        w = self.layer.w
+        if self.guard:
+            return self.guard.repair.weights(f, group, column, 0, c), self.guard.repair.weight_view
+        return f.memory(w.name) + f.let(w.at(column * self.lanes, group, c)), w
 
     def _transform_weights(self, f: Function) -> None:
-        layer, w, lanes = self.layer, self.layer.w, self.lanes
+        layer, lanes = self.layer, self.lanes
         outer = len(self.weight_grid)
         axes = [a.distinct for a in self.axes[:outer]] + [a.without_g for a in self.axes[outer:]]
-        given, u = f.memory(w.name), f.memory(self.region("points"))
+        u = f.memory(self.region("points"))
         # Ahead of time, float64 leaves U with a single rounding.
         dtype = "float64" if layer.constant_weights else "float32"
         kernel, along = [window.kernel for window in layer.windows], passes(axes, "g")[0]
@@ -84,7 +94,8 @@ class Winograd(WinogradPlan):
             with f.loop(vectors) as v:
                 fan, vector = f.unravel(first + v, [self.fans, self.out_vectors])
                 taps = Placement(f, self.axes, "taps", kernel, [0] * len(axes), term, fan)
-                source, offset = given + f.let(w.at(vector * lanes, g, c)), taps.offsets(w.spatial)
+                source, w = self._given_weights(f, g, vector, c)
+                offset = taps.offsets(w.spatial)
                 to = u + f.let(((term * layer.in_channels + c) * self.planes * vectors + v) * lanes)
 
                 def load(index: Index) -> Expr:
@@ -109,7 +120,10 @@ class Winograd(WinogradPlan):
     def pack(self, f: Function) -> None:
         super().pack(f)
         if self.guard:
-            self.guard.survey.weigh_channels(f, self.guard.repair)
+            with f.parallel():
+                with f.when(f.piece < 1):  # too little work to share out
+                    self.guard.survey.weigh_channels(f, self.guard.repair)
+                self._transform_weights(f)
 
     def run(self, f: Function) -> None:
         with self.guard.around(f) if self.guard else nullcontext():
