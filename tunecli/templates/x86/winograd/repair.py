@@ -66,14 +66,14 @@ class Repair:
         spatial = tuple(tap * math.prod(kernel[d + 1 :]) for d in range(len(kernel)))
         return View(self.layer.region("plain"), "float32", 1, 0, spatial=spatial)
 
-    def pack_channel(self, f: Function, group: Expr, c: Expr) -> None:
+    def pack_vector(self, f: Function, group: Expr, column: Expr, c: Expr) -> None:
         layer, w, lanes = self.layer, self.layer.w, self.lanes
         kernel = [window.kernel for window in layer.windows]
-        with f.loops([self.panels * self.vectors, *kernel]) as (column, *taps):
+        with f.loops(kernel) as taps:
             used = f.lanes(lanes, column * lanes, layer.out_channels, column < self.columns)
             value = f.load(f.memory(w.name), w.at(column * lanes, group, c, taps), used, w.outer)
             f.store(self.weights(f, group, column, ravel(taps, kernel), c), 0, value)
-        with f.when(group < 1):
+        with f.when(group + column < 1):
             f.store(f.memory(layer.region("zeros")), c, f.const(0, "float32"))
 
     def run(self, f: Function, everything: Expr) -> None:

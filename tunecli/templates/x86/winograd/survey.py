@@ -1,7 +1,7 @@
 """The guard's first half on x86: weighing the channels, and the energies of the input's pixels."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import add
 
 from tunecli.core.machine import Cpu
@@ -9,7 +9,7 @@ from tunecli.core.sizes import larger
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
 from tunecli.templates.guard import ChannelWeights, PixelSums, Reach
-from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
+from tunecli.templates.tir import Expr, Memory, Variable, ceil_div, round_up
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.multiply import unrolled
 from tunecli.templates.x86.emit.vector import Lanes, lanes_of
@@ -56,7 +56,7 @@ class Survey:
         layer, lanes, region = self.layer, self.lanes, self.layer.region
         channels = layer.groups * layer.in_channels
         frame.reserve(region("energies"), "float64", channels * self._columns * lanes, "shared")
-        frame.reserve(region("kinds"), "int32", channels, "shared")
+        frame.reserve(region("kinds"), "int32", layer.groups * self._columns, "shared")
         factors = Balance.size(layer.in_channels, self._columns, lanes)
         frame.reserve(region("factors"), "float64", factors, "shared")
         size = layer.groups * len(ChannelWeights._fields) * self._padded_channels
@@ -69,14 +69,20 @@ class Survey:
 
     def pack_weights(self, f: Function, repair: Repair) -> None:
         """This piece's share of the weights, for `repair` too."""
-        with f.each([self.layer.groups, self.layer.in_channels]) as (group, c):
-            repair.pack_channel(f, group, c)
-            self._sum_taps(f, repair, group, c)
+        with f.each([self.layer.groups, repair.panels]) as (group, panel):
+            kind = f.variable(f.splat(0, self.lanes, "int32"))
+            with f.loops([self.layer.in_channels, repair.vectors]) as (c, vector):
+                column = f.let(panel * repair.vectors + vector)
+                repair.pack_vector(f, group, column, c)
+                with f.when(column < self._columns):
+                    self._sum_taps(f, repair, group, column, c, kind)
+            highest = f.shuffle([f.across(kind.value, f.max)], [0])
+            f.write(self.memory(f, "kinds"), group * repair.panels + panel, highest)
 
     def weigh_channels(self, f: Function, repair: Repair) -> None:
         """Once all the weights are packed."""
         with f.loop(self.layer.groups) as group:
-            self._weigh_channels(f, group)
+            self._weigh_channels(f, group, repair.panels)
             coherence = f.shuffle([self._coherence(f, repair, group)], [0])
             f.write(self.memory(f, "coherences"), group, coherence)
 
@@ -103,24 +109,26 @@ class Survey:
         at = ((group * self.layer.in_channels + c) * self._columns + column) * self.lanes
         return self.memory(f, "energies") + at
 
-    def _sum_taps(self, f: Function, repair: Repair, group: Expr, c: Expr) -> None:
-        """One input channel's energies. Its kind is 1 if it is learned, and 2 or 3 if extreme."""
+    def _sum_taps(
+        self, f: Function, repair: Repair, group: Expr, column: Expr, c: Expr, kind: Variable
+    ) -> None:
+        """One vector's energies. `kind` becomes 1 if it is learned, and 2 or 3 if it is extreme."""
         no, learned, extreme = (f.splat(n, self.lanes, "int32") for n in (0, 1, 2))
-        kind = f.variable(no)
-        with f.loop(self._columns) as column:
-            total = f.variable(f.splat(0, self.lanes, "float64"))
+
+        def taps() -> Iterator[Expr]:
             with f.loop(self.layer.taps) as tap:
-                w = f.let(f.load(repair.weights(f, group, column, tap, c), 0, self.lanes))
-                wide = f.let(f.cast(w, "float64"))
-                total.value = f.fma(wide, wide, total.value)
-            size = f.intrinsic("llvm.sqrt", f.cast(total.value, "float32"))
-            kind.value |= f.select(guard.is_moderate(f, size), no, extreme)
-            with f.when(f.tirx.Not(f.any_lane(kind.value))), f.loop(self.layer.taps) as tap:
-                w = f.let(f.load(repair.weights(f, group, column, tap, c), 0, self.lanes))
+                yield f.let(f.load(repair.weights(f, group, column, tap, c), 0, self.lanes))
+
+        total = f.variable(f.splat(0, self.lanes, "float64"))
+        for w in taps():
+            wide = f.let(f.cast(w, "float64"))
+            total.value = f.fma(wide, wide, total.value)
+        f.store(self._energies(f, group, c, column), 0, total.value)
+        size = f.intrinsic("llvm.sqrt", f.cast(total.value, "float32"))
+        kind.value |= f.select(guard.is_moderate(f, size), no, extreme)
+        with f.when(f.tirx.Not(f.any_lane(kind.value))):
+            for w in taps():
                 kind.value |= f.select(guard.is_hand_made(f, w), no, learned)
-            f.store(self._energies(f, group, c, column), 0, total.value)
-        at = group * self.layer.in_channels + c
-        f.write(self.memory(f, "kinds"), at, f.shuffle([f.across(kind.value, f.max)], [0]))
 
     def _channel_weights(self, f: Function, group: Expr) -> list[Memory]:
         """The rows of `least`, `typical` and `most`."""
@@ -128,7 +136,7 @@ class Survey:
         first = self.memory(f, "channel_weights") + f.let(group * len(rows) * self._padded_channels)
         return [first + row * self._padded_channels for row in rows]
 
-    def _weigh_channels(self, f: Function, group: Expr) -> None:
+    def _weigh_channels(self, f: Function, group: Expr, panels: int) -> None:
         channels, lanes = self.layer.in_channels, self.lanes
 
         def energy(c: Expr, column: Expr) -> Expr:
@@ -137,8 +145,8 @@ class Survey:
         balance = Balance(f, energy, channels, self._columns, lanes, self.memory(f, "factors"))
         balance.find(rounds=2)
         kind = f.variable(f.const(0, "int32"))
-        with f.loop(channels) as c:
-            kind.value = f.max(kind.value, f.read(self.memory(f, "kinds"), group * channels + c))
+        with f.loop(panels) as panel:
+            kind.value = f.max(kind.value, f.read(self.memory(f, "kinds"), group * panels + panel))
         rows, zero = self._channel_weights(f, group), f.splat(0, lanes, "float64")
         for row in rows:
             f.store(row, self._padded_channels - lanes, zero)
