@@ -232,3 +232,16 @@ def test_the_user_is_told_once_when_most_work_is_left():
     with pytest.warns(UserWarning, match="most of this model's work.*bmm") as caught:
         fast(X), fast(X)
     assert len(caught) == 1
+
+
+def test_a_group_norm_after_attention_at_a_batch_of_one():
+    """Its input has strides that PyTorch's own traced graph cannot run."""
+
+    class Attending(nn.Conv2d):
+        def forward(self, x):
+            rows = x.flatten(2).transpose(1, 2).contiguous().cumsum(1)
+            h = (rows.transpose(1, 2).reshape(x.shape) + x) / 1
+            return super().forward(F.group_norm(h, 2)).contiguous()
+
+    model = Attending(8, 8, 1).eval()
+    assert_same(model, compiled(model), X[:1])

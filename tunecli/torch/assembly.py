@@ -13,6 +13,8 @@ from tunecli.torch import slabs
 from tunecli.torch.dynamic import value_at
 from tunecli.torch.translation import Piece, Translation
 
+_GROUP_NORM = torch.ops.aten.native_group_norm.default
+
 
 class _Copy:
     """A new graph. A node is copied when it is first needed, after all that it derives from."""
@@ -47,7 +49,27 @@ class _Copy:
 
     def function(self, results: Any) -> Callable[..., Any]:
         self.graph.output(fx.map_arg(results, self.need))
-        return fx.GraphModule(self._module, self.graph).forward
+        return _runnable(self._module, self.graph)
+
+
+def _runnable(module: fx.GraphModule, graph: fx.Graph) -> Callable[..., Any]:
+    for node in graph.find_nodes(op="call_function", target=_GROUP_NORM):
+        node.target = _group_norm
+    return fx.GraphModule(module, graph).forward
+
+
+def _group_norm(x: Any, *args: Any) -> tuple[Any, ...]:
+    """With channels last, PyTorch's own is inaccurate on a constant background. It also refuses
+    some strides of a batch of one that its tracing accepts, as in a diffusers decoder."""
+    y, *statistics = _GROUP_NORM(x.contiguous(), *args)
+    return y if x.is_contiguous() else torch.empty_like(x).copy_(y), *statistics
+
+
+def untouched(module: fx.GraphModule) -> Callable[..., Any]:
+    """The whole graph, for PyTorch to compute."""
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(module.graph, {}))
+    return _runnable(module, graph)
 
 
 def weights_of(piece: Piece, translation: Translation) -> list[fx.Node]:

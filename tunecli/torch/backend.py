@@ -9,6 +9,7 @@ import threading
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ from tunecli.graph.graph import Unsupported
 from tunecli.models.choice import best_build
 from tunecli.models.compiler import Compiler
 from tunecli.models.tuning import tune_once
-from tunecli.torch.assembly import assembled
+from tunecli.torch.assembly import assembled, untouched
 from tunecli.torch.dynamic import Dynamic
 from tunecli.torch.leftovers import explanation, host_share, warn_if_mostly_left
 from tunecli.torch.options import Options, read_options
@@ -143,13 +144,17 @@ class _ByShape:
         sizes = tuple([args[place] for place in self._sizes])
         return (self._functions.get(sizes) or self._first_time(sizes, args))(*args)
 
+    @cached_property
+    def _in_pytorch(self) -> Callable[..., Any]:
+        return untouched(self._module)
+
     def _first_time(self, sizes: tuple[int, ...], args: list[Any]) -> Callable[..., Any]:
         with self._compiling:
             if self._for_all_sizes:
                 return self._for_all_sizes
             if sizes not in self._functions:
                 if not self._has_earned_kernels(sizes):
-                    return self._module.forward
+                    return self._in_pytorch
                 self._functions[sizes] = self._compiled(args, self._options)
             return self._functions[sizes]
 
@@ -181,20 +186,21 @@ class _ByShape:
     def _compiled(self, args: list[Any], options: Options) -> Callable[..., Any]:
         module = self._module
         if any(_depends_on_data(node) for node in module.graph.nodes):
-            return module.forward
+            return self._in_pytorch
         translation = Translation(module.graph, self._values(args), self._weights, self._trained)
         if self._sizes and not self._functions and translation.device.type == "cpu":
             translation = self._for_any_size(translation, args)
         if options.observer:
             options.observer(translation)
-            return module.forward
+            return self._in_pytorch
         if options.verbose:
             print(explanation(translation), file=sys.stderr)
         self._warned = self._warned or warn_if_mostly_left(translation)
-        function = module.forward
+        function = None
         if runners := {id(p): Runner(module, translation, p) for p in translation.pieces}:
             _build([*runners.values()], dict(zip(self._placeholders, args, strict=True)), options)
             function = assembled(module, translation, lambda piece: runners[id(piece)])
+        function = function or self._in_pytorch
         if translation.size_nodes:
             self._for_all_sizes = function
         return function
