@@ -17,10 +17,10 @@ from tunecli.core.records import HEADROOM
 from tunecli.ops import operators
 from tunecli.targets.backend import describe
 from tunecli.templates import templates
-from tunecli.templates.cuda.product import estimate, rounded
+from tunecli.templates.cuda.product import relay_estimate, rounded
 from tunecli.templates.cuda.winograd import template
 
-PREFIXES = {estimate: "RELAY_", template: "GUARD_", rounded: "ROUNDING_"}
+PREFIXES = {relay_estimate: "RELAY_", template: "GUARD_", rounded: "ROUNDING_"}
 CONSTANTS = [
     (m, name) for m, start in PREFIXES.items() for name in vars(m) if name.startswith(start)
 ]

@@ -7,7 +7,8 @@ from tunecli.core.tensors import ITEM_BYTES
 from tunecli.templates.cuda.emit import cost
 from tunecli.templates.cuda.emit.frame import MOST_ELEMENTS
 from tunecli.templates.cuda.product.block import Product
-from tunecli.templates.cuda.product.relay import GROUP, RelayedProduct
+from tunecli.templates.cuda.product.relay import RelayedProduct
+from tunecli.templates.cuda.product.relay_estimate import relayed_cycles
 from tunecli.templates.tir import ceil_div
 
 STEP_INSTRUCTIONS = 34.1  # of each warp, besides its copies and arithmetic
@@ -22,22 +23,6 @@ ARRIVAL_CYCLES_PER_BYTE = 0.0279
 BARRIER_CYCLES = 231.0
 COMMON_BYTES_PER_CYCLE = 58.0  # from L2 into each multiprocessor, when all are fetching
 FETCH_BYTES_PER_CYCLE = 60.5  # from L2 into one multiprocessor
-
-RELAY_LAUNCH_CYCLES = 3500.0
-RELAY_ARITHMETIC = 1.3
-RELAY_FETCH_CYCLES = 100.0
-RELAY_COPY_CYCLES = 20.0
-RELAY_STEP_CYCLES = 100.0
-RELAY_INSTRUCTION_CYCLES = 2.0
-RELAY_ISSUE = 1.2
-RELAY_LATENCY_CYCLES = 1000.0
-RELAY_BYTES_PER_CYCLE = 60.0
-RELAY_SHARED = 1.0
-RELAY_TILE_CYCLES = 400.0
-RELAY_FINISH_CYCLES = 5.0
-RELAY_COMMON_BYTES_PER_CYCLE = 45.0
-RELAY_MEMORY = 1.0
-RELAY_OVERLAP = 5.0
 
 
 def within_limits(p: Product, gpu: Gpu) -> bool:
@@ -71,7 +56,7 @@ def product_model(p: Product, gpu: Gpu, packs: bool, other_bytes: int = 0) -> di
     scattered = layer.y.channel != 1 and p.shape.phases > 1
     moved = x_bytes + p.weights * item + (parts or y_bytes * (cost.SCATTERED if scattered else 1))
     live = x_bytes + p.weights * item + parts + y_bytes + other_bytes
-    launch_cycles = _relayed_cycles if isinstance(p, RelayedProduct) else _lockstep_cycles
+    launch_cycles = relayed_cycles if isinstance(p, RelayedProduct) else _lockstep_cycles
     cycles = launch_cycles(p, gpu, steps, cost.memory_cycles(gpu, moved, live))
     if parts:
         cycles += cost.copy_cycles(gpu, parts + y_bytes, live)
@@ -87,31 +72,6 @@ def product_model(p: Product, gpu: Gpu, packs: bool, other_bytes: int = 0) -> di
         "intensity": e.rows * e.columns / (e.rows + e.columns),
         "shared_bytes": p.shared_bytes,
     }
-
-
-def _relayed_cycles(p: Product, gpu: Gpu, steps: float, memory: float) -> float:
-    e, item, taps = p.engine, ITEM_BYTES[p.layer.x.dtype], len(p.shape.shifts)
-    groups = e.threads / GROUP
-    arithmetic, shared = (taps * n for n in e.cycles(gpu.capability))
-    arithmetic *= RELAY_ARITHMETIC
-    sector = 1 if p.layer.x.channel == 1 else 32 // item
-    fetched = (p.input_rows * e.depth * sector**0.5 + p.weight_tile) * item
-    copies = p.passes * e.depth / (p.lanes * p.shape.vector)
-    fetching = RELAY_FETCH_CYCLES + RELAY_COPY_CYCLES * copies
-    own = RELAY_STEP_CYCLES + taps * e.instructions * RELAY_INSTRUCTION_CYCLES
-    if not e.in_flight:  # a group does nothing while its products run
-        own += arithmetic / groups
-    issue = RELAY_ISSUE * (groups * taps * e.instructions + 8 * copies)
-    arrival = (RELAY_LATENCY_CYCLES + fetched / RELAY_BYTES_PER_CYCLE) / max(
-        1, p.stages - 1 - e.in_flight
-    )
-    limits = arithmetic, RELAY_SHARED * (shared + fetched / 128), fetching, own, issue, arrival
-    step = sum(cycles**RELAY_OVERLAP for cycles in limits) ** (1 / RELAY_OVERLAP)
-    sums = e.rows * e.columns / e.threads
-    tile = steps * step + RELAY_TILE_CYCLES + RELAY_FINISH_CYCLES * sums * groups
-    common = p.blocks * steps * fetched / gpu.multiprocessors / RELAY_COMMON_BYTES_PER_CYCLE
-    totals = ceil_div(p.blocks, gpu.multiprocessors) * tile, RELAY_MEMORY * memory, common
-    return RELAY_LAUNCH_CYCLES + sum(c**RELAY_OVERLAP for c in totals) ** (1 / RELAY_OVERLAP)
 
 
 def _lockstep_cycles(p: Product, gpu: Gpu, steps: float, memory: float) -> float:
