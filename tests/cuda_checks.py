@@ -74,6 +74,15 @@ def outcome(keys, template, knobs):
     return trial.measure(job, candidate, 0, None) if compiled.status == "built" else compiled
 
 
+def chain_outcome(keys, algorithm):
+    """With this algorithm for the first layer."""
+    job = _job(keys)
+    space = spaces(job.op, job.target, ["chain"])["cuda.chain"]
+    configs = itertools.chain([space.default], space.neighbours(space.default))
+    config = next(c for c in configs if c["layer0.algorithm"] == algorithm)
+    return checked(job.op, "cuda.chain", config, job.target)
+
+
 def built(keys, template, knobs):
     """The job, and the kernel of a config with these knobs."""
     candidate = _candidate(job := _job(keys), template, knobs)

@@ -110,6 +110,13 @@ def test_paths_that_random_configs_seldom_take(device, keys, template, knobs):
     assert device.call(cuda_checks.outcome, keys, template, knobs).status == "ok"
 
 
+@pytest.mark.parametrize("algorithm", ["gemm", "halves", "winograd", "winograd_halves"])
+def test_a_chains_layer_ignores_the_other_algorithms_knobs(device, algorithm):
+    layers = [{"op": "conv2d", "out_channels": 8, "kernel": kernel} for kernel in (3, 1)]
+    keys = {"op": "conv_chain", "layout": "NHWC", "input": [1, 6, 6, 8], "layers": layers}
+    assert device.call(cuda_checks.chain_outcome, keys, algorithm).status == "ok"
+
+
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 @pytest.mark.parametrize(
     ("keys", "template", "knobs"),

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+from tunecli.core.alternatives import UNUSED
 from tunecli.core.machine import Gpu
 from tunecli.core.records import HEADROOM
 from tunecli.core.space import Config, Space
@@ -67,5 +68,6 @@ class Chain(LayerByLayer):
             if layer.y.name not in frame.tensors:
                 size = layer.batch * layer.groups * layer.out_channels * math.prod(layer.out_size)
                 frame.reserve(layer.y.name, layer.y.dtype, size)
-            _METHODS[config["algorithm"]].emit(frame, task, config)
+            own = {knob: value for knob, value in config.items() if value != UNUSED}
+            _METHODS[config["algorithm"]].emit(frame, task, own)
         return frame.program()
