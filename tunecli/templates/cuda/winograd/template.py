@@ -23,6 +23,7 @@ from tunecli.templates.tir import Expr
 
 _WIDTHS = (4, 8, 16, 32, 64, 128)
 _LEAST_CHANNELS = 8
+_GUARD_PACKS = 8  # launches, that weigh the channels and pack the plain weights
 GUARD_CYCLES = 2400.0  # for the launch that repairs, when it finds nothing to do
 GUARD_READS = 0.4  # of the input from memory, that the survey and the judge are worth
 
@@ -144,6 +145,7 @@ class Winograd(Method):
             if task.packs_each_call:  # each weight is a sum over the taps of one piece
                 piece = math.prod(axis.g.shape[1] for axis in t.axes.values())
                 cycles += t.inner.weights * piece / 8 / gpu.multiprocessors
+                cycles += _GUARD_PACKS * cost.copy_cycles(gpu, 2 * layer.weights, live)
             found["estimate_ms"] += cycles / cost.CYCLES_PER_MS
             return found | {"saving": layer.flops / t.inner.flops, "live_bytes": live}
 
