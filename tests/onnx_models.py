@@ -5,7 +5,9 @@ import warnings
 import numpy as np
 import pytest
 
+from tunecli.core.sizes import evaluate
 from tunecli.ops.base import widened
+from tunecli.runtime.turns import Fit
 
 onnx = pytest.importorskip("onnx")
 ort = pytest.importorskip("onnxruntime")
@@ -61,17 +63,24 @@ def interpreted(subject, feeds):
             turn = HostTurn(source, share.inputs, share.outputs, 1)
             values |= zip(share.outputs, turn([values[x] for x in share.inputs]), strict=True)
             continue
-        own = {t.name: values[x] for t, x in zip(piece.graph.inputs, piece.inputs, strict=True)}
+        fit = Fit(**piece.fit(share.inputs))
+        sizes = fit.sizes([values[name].shape for name in share.inputs])
+        assert sizes is not None, "the turn does not take these sizes"
+        own = {t.name: values[x] for t, x in zip(piece.graph.inputs, piece.inputs, strict=False)}
         for node in piece.graph.nodes:
+            op = node.op
+            if node.sizes:
+                op = op.at({axis: evaluate(str(n), sizes) for axis, n in node.sizes.items()})
             operands = {
                 role: own[x] if isinstance(x, str) else x.array(piece.sources)
                 for role, x in node.inputs.items()
             }
-            arrays = {t.name: np.reshape(operands[t.name], t.shape) for t in node.op.inputs()}
+            arrays = {t.name: np.reshape(operands[t.name], t.shape) for t in op.inputs()}
             with np.errstate(all="ignore"):
-                own[node.output] = np.asarray(node.op.reference(widened(arrays))[0])
-        for tensor, name in zip(piece.graph.outputs, share.outputs, strict=True):
-            values[name] = own[tensor.name].astype(tensor.dtype).reshape(subject.graph.shape(name))
+                own[node.output] = np.asarray(op.reference(widened(arrays))[0])
+        for tensor, name, rank in zip(piece.graph.outputs, share.outputs, fit.ranks, strict=True):
+            shape = [evaluate(str(n), sizes) for n in tensor.shape[:rank]]
+            values[name] = own[tensor.name].astype(tensor.dtype).reshape(shape)
     return [values[output.name] for output in subject.proto.graph.output]
 
 

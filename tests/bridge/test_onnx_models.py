@@ -97,11 +97,24 @@ library["voice"]
     assert done.stderr.endswith("pip install onnxruntime\n")
 
 
-def test_dynamic_axes_and_computed_lengths_take_any_size(fast, monkeypatch):
-    monkeypatch.setattr(turns, "_EAGER_SIZES", 2)
+def test_dynamic_axes_and_computed_lengths_need_no_compiling(fast, monkeypatch):
+    monkeypatch.setattr(turns.SizedTurn, "_first_time", None)
     exported = tunecli.load(fast)["voice"]
-    for feeds in speech(256, 1), speech(7), speech(1), speech(300, 3), speech(7):
+    for feeds in speech(256, 1), speech(7), speech(1), speech(300, 3):
         assert_close(exported.run(None, feeds), original(voice(), feeds))
+
+
+def test_other_sizes_are_compiled_once_and_then_left_to_the_host(tmp_path, monkeypatch, caplog):
+    made = model("float[3,n] x, float[n,2] z", "float y", "y = MatMul(x, z)")
+    onnx.save(made, tmp_path / "product.onnx")
+    run(tmp_path, "export", "product.onnx", "--shape", "n=4", "--out", "fast")
+    monkeypatch.setattr(turns, "_EAGER_SIZES", 1)
+    exported = tunecli.load(tmp_path / "fast")["product"]
+    for n, kind in (4, turns.NativeTurn), (5, turns.NativeTurn), (6, turns.HostTurn):
+        feeds = {"x": RNG.random((3, n), np.float32), "z": RNG.random((n, 2), np.float32)}
+        assert_close(exported.run(None, feeds), original(made, feeds))
+        assert isinstance(exported.turns[0].call.call_for(list(feeds.values())), kind)
+    assert "ONNX Runtime runs any other" in caplog.text
 
 
 def test_every_file_of_a_model_is_sealed(fast):

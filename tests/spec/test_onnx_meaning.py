@@ -7,7 +7,10 @@ import pytest
 from onnx_models import interpreted, model, node_cases, onnx, opened, original, ort
 
 from tunecli.core.errors import InputError
+from tunecli.core.log import append
+from tunecli.models import onnx_model
 from tunecli.models.onnx_model import OnnxModel
+from tunecli.runtime.turns import Fit
 from tunecli.spec.importers.onnx.rules import RULES
 
 MODULES = {
@@ -166,6 +169,75 @@ def test_the_host_takes_what_we_lack_and_the_layers_around_it_stay_ours(tmp_path
     assert any(line.startswith(reason) for line in subject.reasons()), subject.reasons()
     assert operators(subject).count("conv2d") == body.count("Conv(")
     assert_same(made, subject)
+
+
+@pytest.mark.parametrize(
+    ("body", "left", "sizes"),
+    [
+        (
+            "a = Conv<strides = [2, 2], pads = [1, 1, 1, 1]>(x, w)  b = Relu(a) "
+            "c = GlobalAveragePool(b)  s = Shape<end = 1>(c)  t = Concat<axis = 0>(s, rest) "
+            "d = Reshape(c, t)  y = Gemm(d, dense)",
+            "",
+            [(1, 1, 1), (3, 7, 10)],
+        ),
+        (
+            "a = Conv<pads = [1, 1, 1, 1]>(x, w)  s = Shape(a)  z = ConstantOfShape(s) "
+            "e = Exp(z)  b = Add(a, e)  g = Reshape(b, split) "
+            "n = InstanceNormalization(g, ones, zeros)  c = Reshape(n, s)  m = Mul(s, doubling) "
+            "y = Resize(c, , , m)",
+            "",
+            [(1, 2, 5), (2, 3, 3)],
+        ),
+        (
+            "a = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(x) "
+            "b = ConvTranspose<strides = [2, 2]>(a, up)  c = Add(b, x)  y = Conv(c, up)",
+            "",
+            [(1, 2, 6), (3, 10, 4)],
+        ),
+        (
+            'a = Conv<strides = [2, 2], auto_pad = "SAME_UPPER">(x, w)  y = Conv(a, point)',
+            "Conv: its padding depends on a size that varies",
+            [(1, 4, 5)],
+        ),
+        (
+            "a = Conv(x, w)  s = Shape<start = 3>(a)  f = Cast<to = 1>(s)  b = Div(a, f) "
+            "y = Conv(b, point)",
+            "Div: it computes with a size that varies",
+            [(1, 3, 4), (2, 5, 9)],
+        ),
+        ("a = Conv(x, w)  y = Squeeze(a)", "Squeeze: it drops an axis", [(1, 3, 4), (2, 4, 4)]),
+    ],
+)
+def test_one_translation_holds_for_every_size(tmp_path, monkeypatch, body, left, sizes):
+    monkeypatch.setattr(onnx_model, "_SHARE_FOR_ANY_SIZE", 1)
+    constants = {"w": (8, 8, 3, 3), "up": (8, 8, 2, 2), "point": (8, 8, 1, 1), "dense": (8, 5)}
+    constants |= {"ones": np.ones(2, "float32"), "zeros": np.zeros(2, "float32"), "rest": [-1]}
+    constants |= {"split": [0, 2, -1], "doubling": [1, 1, 2, 2]}
+    made = model("float[n,8,h,w] x", "float y", body, **constants)
+    subject = opened(tmp_path, made, "2x8x16x16")
+    assert subject.takes_any_size and "".join(subject.reasons()).startswith(left)
+    assert bool(left) == bool(subject.reasons())
+    for batch, *size in sizes:
+        subject.feeds = {"x": np.random.default_rng(0).random((batch, 8, *size), np.float32)}
+        assert_same(made, subject)
+
+
+def test_a_turn_takes_only_the_sizes_that_it_was_translated_for(tmp_path):
+    body = "a = Add(x, z)  y = Conv(a, w)"
+    made = model("float[1,8,t] x, float[1,8,t] z", "float y", body, w=(8, 8, 5))
+    (share,) = opened(tmp_path, made).division.shares
+    fit = Fit(**share.piece.fit(share.inputs))
+    taken = [fit.sizes([(1, 8, a), (1, 8, b)]) for a, b in [(5, 5), (4, 4), (9, 1), (0, 0)]]
+    assert taken == [{"size0": 5}, None, None, None]
+
+
+def test_a_model_remembers_the_sizes_that_it_was_tuned_for(tmp_path):
+    made = model("float[1,8,t] x", "float y", "y = Conv(x, w)", w=(8, 8, 5))
+    tuned = opened(tmp_path, made, "t=77")
+    append(log := tmp_path / "tuning.jsonl", tuned.log_line())
+    assert OnnxModel(tuned.path, log=log).workloads() == tuned.workloads()
+    assert OnnxModel(tuned.path, ["t=9"], log=log).workloads() != tuned.workloads()
 
 
 def test_quantised_and_blocked_layers_are_never_run_from_their_rewrites(tmp_path):

@@ -69,7 +69,8 @@ def turn_times(role: str, feeds: Feeds) -> list[list[float]]:
         given = [values[name] for name in turn.inputs]
         clocks.append(_clock(turn.call, given))
         values |= zip(turn.outputs, turn.call(given), strict=True)
-    runs, end = [], time.monotonic() + _PROFILING_S
+    runs: list[list[Sequence[float]]] = []
+    end = time.monotonic() + _PROFILING_S
     while len(runs) < _LEAST_PROFILES or (len(runs) < _MOST_PROFILES and time.monotonic() < end):
         runs.append([clock() for clock in clocks])
     return [

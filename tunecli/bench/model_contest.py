@@ -49,7 +49,7 @@ class ModelContest(Turns):
                 call = model_contenders.enter_export, role, *export, model.feeds, target
                 timings[role] = timing_of(*arena.together([(worker, call) for worker in ours]))
         timings[OURS].error = result.error
-        expected = None if model.is_random else model.expected
+        expected = None if model.example.is_random else model.example.expected
         given = model.path.absolute(), model.feeds, expected, target
         calls = [(w, (model_contenders.enter_peer, peer, *given)) for peer, w in self.peers.items()]
         entered: dict = dict(zip(self.peers, arena.together(calls), strict=True))

@@ -71,7 +71,7 @@ def bench(
         versions = {peer.name: w.ready()[-1] for peer, w in rivals.items() if peer.counted}
         results = Results(
             machine=vars(target.machine),
-            cache=" and ".join(sorted({p.job.cache for p in plans} | {r.cache for r in exported})),
+            cache=" and ".join(sorted({p.job.cache for p in plans} | {"warm" for _ in models})),
             time=datetime.now(UTC).isoformat(timespec="seconds"),
             commit=_commit(),
             libraries=_libraries() | versions,

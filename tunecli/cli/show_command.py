@@ -44,21 +44,23 @@ def _summary(model: "OnnxModel") -> str:
     """Last, where it is still on the screen."""
     from tunecli.report.text import counted, printable
 
-    graph = model.proto.graph
-    ports = [*model.ports(graph.input), *model.ports(graph.output)]
+    ports = model.input_ports + model.output_ports
     rows = [
         (printable(port.name), printable(f"{port.dtype or port.type}{port.shape}"))
         for port in ports
     ]
     if model.is_dynamic:
-        rows.append(("sizes", model.example()))
+        others = "take others too" if model.takes_any_size else "are compiled again for others"
+        rows.append(("sizes", f"{model.example}; its kernels {others}"))
     nodes = [node for piece in model.pieces for node in piece.graph.nodes]
     work = sum(node.op.flops() for node in nodes) / 1e9
     calls = counted(len(model.pieces), "native call")
     rows.append(("tunecli", f"{counted(len(nodes), 'kernel')} in {calls}, {work:.4g} GFLOP"))
     if reasons := model.reasons():
         left = counted(len(model.division.left), "node")
-        rows.append(("host", f"ONNX Runtime runs {left}, about {model.host_share:.0%} of the work"))
+        rows.append(
+            ("host", f"ONNX Runtime runs {left}, about {model.division.host_share:.0%} of the work")
+        )
     return _block(f"{printable(model.name)}: model", rows + [("left", why) for why in reasons])
 
 

@@ -25,6 +25,7 @@ def command(json_path: Path | None, **flags: Any) -> None:
     started = time.monotonic()
     from tunecli.cli import terminal
     from tunecli.cli.progress import Progress
+    from tunecli.core.log import append
     from tunecli.report.table import Table
     from tunecli.report.text import EFFECTIVE, figure
     from tunecli.tuning.run import tune
@@ -36,6 +37,8 @@ def command(json_path: Path | None, **flags: Any) -> None:
         model.warn_if_mostly_left()
     if not workloads:
         raise InputError("there is nothing to tune: `tunecli show` says what is left out, and why")
+    if lines := [model.log_line() for model in models if model.division.varying]:
+        append(settings.log, *lines)
     with Progress(settings, started) as progress:
         results = tune(workloads, settings, progress, started)
     rows: list[list[object]] = []

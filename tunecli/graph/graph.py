@@ -31,6 +31,7 @@ def operator(keys: Keys) -> Op:
         raise Unsupported(f"there is no operator {keys['op']}") from None
     except ValueError as error:
         details = error.errors()[0]["msg"] if hasattr(error, "errors") else error
+        details = str(details).removeprefix("Value error, ")
         raise Unsupported(f"{keys['op']} refuses it: {details}") from None
 
 

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 
 from tunecli.core.records import GAIN, Candidate
+from tunecli.core.sizes import usual
 from tunecli.graph.graph import Graph, Sources
 from tunecli.models.cache import digest
 from tunecli.models.compiler import Built, Compiler
@@ -61,7 +62,8 @@ def _contest(
 ) -> list[str]:
     """The keys of the candidates to keep."""
     constants, rng = graph.constant_arrays(sources), np.random.default_rng(0)
-    inputs = [random_array(rng, tensor) for tensor in graph.inputs]
+    tuned_for = (replace(t, shape=tuple(map(usual, t.shape))) for t in graph.inputs)
+    inputs = [random_array(rng, tensor) for tensor in tuned_for]
 
     def profile(keys: Sequence[str]) -> Profile:
         built = compiler.build(graph, {key: logged[key] for key in keys})

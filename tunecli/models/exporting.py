@@ -7,10 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from tunecli.core.errors import InputError
-from tunecli.core.machine import Cpu
+from tunecli.core.machine import Cpu, Target
 from tunecli.core.outputs import write_whole
 from tunecli.core.records import Candidate, Outcome
 from tunecli.core.results import Result
@@ -20,8 +20,9 @@ from tunecli.models.agreement import AGREEMENT, distance
 from tunecli.models.cache import digest
 from tunecli.models.choice import best_choice
 from tunecli.models.compiler import Compiler, with_progress
+from tunecli.models.example import serialised
 from tunecli.models.linking import Wish
-from tunecli.models.onnx_model import OnnxModel, serialised
+from tunecli.models.onnx_model import OnnxModel
 from tunecli.runtime import model_files
 from tunecli.runtime.host import HostTurn, has_host
 from tunecli.runtime.manifest import MODEL, Entry, add_to_manifest, files_of
@@ -56,7 +57,7 @@ def export_model(model: OnnxModel, compiler: Compiler, folder: Path) -> Result:
 def _written(model: OnnxModel, compiler: Compiler, folder: Path) -> tuple[Result, Entry | None]:
     """No entry unless it passed."""
     model.warn_if_mostly_left()
-    cpu, pieces = compiler.pool.target, model.pieces
+    cpu, pieces = cast(Cpu, compiler.pool.target), model.pieces
     nodes = [node for piece in pieces for node in piece.graph.nodes]
     choices = [best_choice(compiler, piece.graph, piece.sources) for piece in pieces]
     result = Result(name=model.name, op=MODEL, status="built", key=model.key, cache="warm")
@@ -64,9 +65,9 @@ def _written(model: OnnxModel, compiler: Compiler, folder: Path) -> tuple[Result
     if failure := _check_nodes(model, compiler, choices):
         return result.model_copy(update=failure), None
     chosen = iter(choices)
-    plan = {
-        "inputs": [asdict(port) for port in model.ports(model.proto.graph.input)],
-        "outputs": [asdict(port) for port in model.ports(model.proto.graph.output)],
+    plan: dict[str, Any] = {
+        "inputs": [asdict(port) for port in model.input_ports],
+        "outputs": [asdict(port) for port in model.output_ports],
         "about": model.about(),
         "turns": [
             _native_turn(model, share, compiler, next(chosen), folder)
@@ -102,7 +103,8 @@ def _check_nodes(
     found = {wish.key: cache.read(f"{wish.key}_verdict") for _, wish in wishes}
     missing = list({wish.key: wish for _, wish in wishes if not found[wish.key]}.values())
     check = partial(_first_that_passes, compiler.pool.target, compiler.settings)
-    done = missing and with_progress(compiler.pool.map(check, missing), len(missing), "checking")
+    done = compiler.pool.map(check, missing)
+    done = with_progress(done, len(missing), "checking") if missing else done
     for wish, (stand_in, outcome) in zip(missing, list(done), strict=True):
         if outcome.status not in PASSED:
             message = f"its node {wish.workload.name!r}: {outcome.message}"
@@ -116,7 +118,7 @@ def _check_nodes(
 
 
 def _first_that_passes(
-    cpu: Cpu, settings: Settings, wish: Wish
+    cpu: Target, settings: Settings, wish: Wish
 ) -> tuple[Candidate | None, Outcome]:
     """In a worker. No candidate is given if the wish's own passes."""
     plan = Plan(wish.workload, cpu, settings)
@@ -163,9 +165,7 @@ def _native_turn(
     turn = {
         "inputs": share.inputs,
         "outputs": share.outputs,
-        "reads": [share.inputs.index(name) for name in piece.inputs],
-        "input_shapes": [model.graph.shape(name) for name in share.inputs],
-        "output_shapes": list(piece.outputs.values()),
+        "fit": piece.fit(share.inputs),
         "library": model_files.store(folder, built.library.read_bytes(), ".so"),
         "weights": model_files.store(folder, weights, ".weights"),
         "signature": built.entry["signature"],
@@ -179,20 +179,24 @@ def _native_turn(
 def _check_whole(model: OnnxModel, opened: Model, threads: int) -> dict[str, Any]:
     """Against ONNX Runtime. Where chance, or a choice such as a top k, makes the outputs differ,
     each turn of ours is compared instead."""
-    if model.expected is None:
-        opened.run(None, model.feeds)
-        return {"status": "ok"}
-    error = math.inf if model.is_random else distance(opened.run(None, model.feeds), model.expected)
-    if error > AGREEMENT and model.division.left:
-        error = _worst_turn(model, opened, threads)
-    if error <= AGREEMENT:
-        return {"status": "ok", "error": error}
-    message = f"its outputs differ from ONNX Runtime's by {error:.1e}, on {model.example()}"
-    return {"status": "wrong", "message": message, "error": error if error < math.inf else None}
+    errors = []
+    for example in model.examples_to_check():
+        expected, outputs = example.expected, opened.run(None, example.feeds)
+        if expected is None:
+            continue
+        error = math.inf if example.is_random else distance(outputs, expected)
+        if error > AGREEMENT and model.division.left:
+            error = _worst_turn(model, opened, example.feeds, threads)
+        if error > AGREEMENT:
+            message = f"its outputs differ from ONNX Runtime's by {error:.1e}, on {example}"
+            told = error if error < math.inf else None
+            return {"status": "wrong", "message": message, "error": told}
+        errors.append(error)
+    return {"status": "ok", "error": max(errors, default=None)}
 
 
-def _worst_turn(model: OnnxModel, opened: Model, threads: int) -> float:
-    values, errors = opened.checked(model.feeds), [0.0]
+def _worst_turn(model: OnnxModel, opened: Model, feeds: dict[str, Any], threads: int) -> float:
+    values, errors = opened.checked(feeds), [0.0]
     for share, turn in zip(model.division.shares, opened.turns, strict=True):
         given = [values[name] for name in turn.inputs]
         values |= zip(turn.outputs, results := turn.call(given), strict=True)

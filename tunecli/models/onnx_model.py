@@ -1,6 +1,8 @@
 """An ONNX model as a SPEC: read, given example inputs, and divided into turns."""
 
+import contextlib
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,58 +10,113 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 from onnx import helper
+from pydantic import PositiveInt, TypeAdapter, ValidationError
 
 from tunecli.core.errors import InputError
-from tunecli.core.machine import usable_cores
-from tunecli.models.agreement import distance
+from tunecli.core.log import read_lines
+from tunecli.core.records import LOG_VERSION
 from tunecli.models.cache import digest
+from tunecli.models.example import Example
 from tunecli.ops.workload import Workload
-from tunecli.runtime.host import HostTurn, has_host, host_reason
+from tunecli.runtime.host import has_host
 from tunecli.runtime.model import Port
 from tunecli.spec.importers.onnx import examples, files
 from tunecli.spec.importers.onnx.division import Division
-from tunecli.spec.importers.onnx.graph import Graph
-from tunecli.spec.importers.onnx.protos import (
-    attributes,
-    declared_shape,
-    fixed_shape,
-    is_random,
-    label,
-)
+from tunecli.spec.importers.onnx.protos import declared_shape, fixed_shape, label
+from tunecli.spec.importers.onnx.sizes import Samples
 from tunecli.spec.importers.onnx.translation import Piece
 from tunecli.spec.workloads import MAX_NAME
 from tunecli.spec.writing import merged, one_line
 
 _NAMES_SHOWN = 3
+_SHARE_FOR_ANY_SIZE = 0.15  # of the work, that is worth giving up so as never to compile again
+_LARGE_EXAMPLE = 1 << 20  # elements of its inputs
 
 _warn = logging.getLogger(__name__).warning
 
 
 class OnnxModel:
-    """`shapes` are as --shape gives them, and `feeds_file` is that of --inputs."""
+    """`shapes` are as --shape gives them, and `feeds_file` is that of --inputs.
 
-    def __init__(self, path: Path, shapes: Sequence[str] = (), feeds_file: Path | None = None):
+    With neither, the sizes are those for which it was last tuned into the `log`.
+    """
+
+    def __init__(
+        self,
+        path: Path,
+        shapes: Sequence[str] = (),
+        feeds_file: Path | None = None,
+        log: Path | None = None,
+    ) -> None:
         self.path, self.name = path, one_line(path.stem)
         self.proto = proto = files.load(path)
         files.load_weights(proto, path)
         with files.undamaged(path):
             files.check_whole(proto)
             self.declared = files.declared_inputs(proto)
-            given = examples.read_feeds(feeds_file, self.declared) if feeds_file else {}
-            asked = files.shaped_inputs(proto, shapes)
-            asked |= {name: _type_of(array) for name, array in given.items()}
-            self._check_sizes(asked)
             self.is_dynamic = any(fixed_shape(kind) is None for kind in self.declared.values())
+            given = examples.read_feeds(feeds_file, self.declared) if feeds_file else {}
+            self._tuned = {} if shapes or given else self._logged_shapes(log)
+            asked = files.shaped_inputs(proto, shapes)
+            asked |= {name: examples.type_of(array) for name, array in given.items()}
+            for name in asked.keys() & self._tuned.keys():
+                code = asked[name].tensor_type.elem_type
+                asked[name] = helper.make_tensor_type_proto(code, self._tuned[name])
+            self._check_sizes(asked)
             self.guessed = any(fixed_shape(kind) is None for kind in asked.values())
-            self.inputs = examples.with_example_sizes(asked)
-            self.feeds = examples.made_up_feeds(self.inputs) | given
-            self.graph = Graph(proto, self.inputs)
-            if seen := self._observed():
-                self.graph = Graph(proto, self.inputs, seen)
-            self.division = Division(self.graph)
+            self.example = Example(path, proto, examples.with_example_sizes(asked), given)
+            self.graph, self.feeds = self.example.graph, self.example.feeds
+            self._second = self._second_example()
+            self.division = self._divided()
+
+    def _second_example(self) -> Example | None:
+        """One in which the sizes that may vary are others, if the model runs on any such."""
+        if not (self.is_dynamic or self.graph.uninferred):
+            return None
+        for inputs in examples.other_examples(self.declared, self.example.inputs):
+            with contextlib.suppress(InputError):
+                second = Example(self.path, self.proto, inputs, {})
+                if second.graph.failures.keys() <= self.graph.failures.keys():
+                    return second
+        return None
+
+    def _divided(self) -> Division:
+        """Into turns that take every size, unless that would leave much more to the host."""
+        if not self._second:
+            return Division(self.graph)
+        free = Division(self.graph, Samples(self._second.graph, self._tuned))
+        if not free.left:
+            return free
+        fixed = Division(self.graph)
+        as_good = free.host_share <= fixed.host_share + _SHARE_FOR_ANY_SIZE
+        return free if as_good and (has_host() or fixed.left) else fixed
+
+    def examples_to_check(self) -> list[Example]:
+        """The second too, if no turn must be compiled for it and it is not large."""
+        second = self._second
+        if not second or not self.takes_any_size:
+            return [self.example]
+        shapes = [second.graph.static_shape(name) or () for name in second.inputs]
+        return [self.example, second][: 1 if sum(map(math.prod, shapes)) > _LARGE_EXAMPLE else 2]
+
+    @property
+    def takes_any_size(self) -> bool:
+        return any(piece.graph.symbols for piece in self.pieces)
+
+    def log_line(self) -> dict[str, Any]:
+        """The shapes that it is tuned for, so that later commands need not be told them."""
+        names = [*self.feeds, *(name for piece in self.pieces for name in piece.shapes)]
+        shapes = {name: self._tuned.get(name) or self.graph.shape(name) for name in names}
+        return {"version": LOG_VERSION, "kind": "sizes", "key": self._structure, "shapes": shapes}
+
+    def _logged_shapes(self, log: Path | None) -> dict[str, list[int]]:
+        lines = read_lines(log, [self._structure]) if log and log.is_file() else ()
+        found = [line.get("shapes") for line in lines if line.get("kind") == "sizes"]
+        with contextlib.suppress(ValidationError, IndexError):
+            return TypeAdapter(dict[str, list[PositiveInt]]).validate_python(found[-1])
+        return {}
 
     def _check_sizes(self, asked: dict[str, Any]) -> None:
         for name, kind in asked.items():
@@ -72,85 +129,33 @@ class OnnxModel:
             if own is not None and not _port(name, self.declared[name]).fits(shape or ()):
                 raise InputError(f"{self.path}: {name} has the shape {own}, and cannot be {shape}")
 
-    def _observed(self) -> dict[str, Any]:
-        """The types that only a run can tell, such as those of a length that the graph computes."""
-        unknown = [name for name in self.graph.failures if self._is_in_file(name)]
-        if not unknown or not has_host():
-            return {}
-        outputs, count = self.proto.graph.output, len(self.proto.graph.output)
-        for name in unknown:
-            if name not in self.graph.outputs:
-                outputs.add(name=name)
-        try:
-            runs = self._run_original(unknown, 1)
-        finally:
-            del outputs[count:]
-        types = {name: _type_of(x) for run in runs for name, x in zip(unknown, run, strict=True)}
-        return {name: kind for name, kind in types.items() if kind}
-
-    def _is_in_file(self, name: str) -> bool:
-        return name in self.graph.origin(self.graph.producers[name]).output
-
-    def _run_original(self, outputs: Sequence[str], times: int) -> list[Sequence[Any]]:
-        """No runs, with a warning, if ONNX Runtime lacks an operator that we have."""
-        try:
-            turn = HostTurn(serialised(self.proto), list(self.feeds), outputs, usable_cores())
-        except InputError as error:
-            if not hasattr(self, "division") or self.division.left:
-                raise InputError(f"{self.path}: {error}") from None
-            _warn("%s is not compared with the original. %s", self.path, error)
-            return []
-        try:
-            return [turn(list(self.feeds.values())) for _ in range(times)]
-        except Exception as error:  # ONNX Runtime's share no base
-            raise InputError(
-                f"{self.path} does not run on {self.example()}: {host_reason(error)}\n"
-                "Give sizes that suit it with --shape, or real inputs with --inputs FILE.npz"
-            ) from None
-
     @cached_property
-    def _runs(self) -> list[Sequence[Any]]:
-        names = [value.name for value in self.proto.graph.output]
-        times = 2 if any(map(is_random, self.graph.nodes)) else 1
-        return self._run_original(names, times) if has_host() else []
-
-    @property
-    def expected(self) -> Sequence[Any] | None:
-        """ONNX Runtime's outputs for the feeds, if it is installed and has the operators."""
-        return self._runs[0] if self._runs else None
-
-    @property
-    def is_random(self) -> bool:
-        """With these feeds, which may turn its noise off."""
-        return bool(self._runs[1:] and distance(*self._runs))
-
-    def example(self) -> str:
-        shapes = (f"{one_line(name)} {list(x.shape)}" for name, x in self.feeds.items())
-        return ", ".join(shapes) or "no inputs"
-
-    @cached_property
-    def key(self) -> str:
-        """Of what it computes, whatever its weights; then, after a _, of the example's sizes."""
-        graph = self.graph
+    def _structure(self) -> str:
+        """A hash of what it computes, whatever its weights."""
+        graph = self.proto.graph
+        weights = {tensor.name: list(tensor.dims) for tensor in graph.initializer}
         nodes = [
             (
                 node.op_type,
-                [graph.static_shape(x) for x in node.input if x in graph.initializers],
-                {
-                    k: repr(v)
-                    for k, v in attributes(node).items()
-                    if isinstance(v, int | str | list)
-                },
+                [weights.get(name) for name in node.input],
+                [(a.name, a.i, list(a.ints), a.s.hex()) for a in node.attribute],
             )
-            for node in graph.nodes
+            for node in graph.node
         ]
-        ports = [vars(port) for port in self.ports(self.proto.graph.input)]
-        sizes = [list(x.shape) for x in self.feeds.values()]
-        return f"{digest(nodes, ports)[:16]}_{digest(sizes)[:8]}"
+        return digest(nodes, [vars(port) for port in self.input_ports])[:16]
 
-    def ports(self, values: Sequence[Any]) -> list[Port]:
-        weights = set() if values is self.proto.graph.output else self.graph.initializers
-        return [_port(v.name, v.type) for v in values if v.name not in weights]
+    @property
+    def key(self) -> str:
+        sizes = [list(x.shape) for x in self.feeds.values()]
+        return f"{self._structure}_{digest(sizes)[:8]}"
+
+    @property
+    def input_ports(self) -> list[Port]:
+        return [_port(name, kind) for name, kind in self.declared.items()]
+
+    @property
+    def output_ports(self) -> list[Port]:
+        return [_port(value.name, value.type) for value in self.proto.graph.output]
 
     def about(self) -> dict[str, Any]:
         """As ONNX Runtime's get_modelmeta gives it."""
@@ -195,15 +200,8 @@ class OnnxModel:
         more = f" and {len(places) - 1} more" if places[1:] else ""
         return label(node) + more, node.op_type, division.left.get(at)
 
-    @property
-    def host_share(self) -> float:
-        """Of the work, roughly."""
-        division = self.division
-        whole = sum(division.work(at) for share in division.shares for at in share.places)
-        return sum(map(division.work, division.left)) / max(whole, 1)
-
     def warn_if_mostly_left(self) -> None:
-        if self.host_share > 0.5:
+        if self.division.host_share > 0.5:
             _warn(
                 "%s: most of its work is left to ONNX Runtime, above all %s. "
                 "`tunecli show` lists all that is left",
@@ -212,32 +210,15 @@ class OnnxModel:
 
 
 def open_models(
-    paths: Sequence[Path], shapes: Sequence[str], feeds_file: Path | None
+    paths: Sequence[Path], shapes: Sequence[str], feeds_file: Path | None, log: Path
 ) -> list[OnnxModel]:
     models: dict[str, OnnxModel] = {}
     for path in {path.resolve(): path for path in paths}.values():
-        model = OnnxModel(path, shapes, feeds_file)
+        model = OnnxModel(path, shapes, feeds_file, log)
         if other := models.get(model.name):
             raise InputError(f"{other.path} and {path} would both be {model.name!r}: rename one")
         models[model.name] = model
     return list(models.values())
-
-
-def serialised(model: Any) -> bytes:
-    try:
-        return model.SerializeToString()
-    except Exception:  # each of protobuf's implementations has its own
-        raise InputError("ONNX Runtime cannot be given more than 2 GB of a model") from None
-
-
-def _type_of(value: Any) -> Any:
-    """None unless it is a tensor or a sequence of them."""
-    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
-        code = helper.np_dtype_to_tensor_dtype(value[0].dtype)
-        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(code, None))
-    if not isinstance(value, np.ndarray):
-        return None
-    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)
 
 
 def _port(name: str, kind: Any) -> Port:

@@ -23,7 +23,12 @@ class HostTurn:
     """Takes the values of `inputs`, and gives those of `outputs`. Any thread may call it."""
 
     def __init__(
-        self, model: bytes, inputs: Sequence[str], outputs: Sequence[str], threads: int
+        self,
+        model: bytes,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        threads: int,
+        seed: int = 0,
     ) -> None:
         if not has_host():
             raise InputError("part of this model runs in ONNX Runtime: pip install onnxruntime")
@@ -31,6 +36,8 @@ class HostTurn:
         import onnxruntime
 
         onnxruntime.disable_telemetry_events()
+        if seed:
+            onnxruntime.set_seed(seed)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
         # Its threads would otherwise spin on the cores that our next turn needs.

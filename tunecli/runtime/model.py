@@ -74,11 +74,10 @@ class Model:
         outputs: Sequence[Port],
         turns: Sequence[Turn],
         about: Mapping[str, Any],
-        after_run: Callable[[], None] = lambda: None,
     ) -> None:
         self._inputs, self._outputs = {port.name: port for port in inputs}, list(outputs)
         self._names = [port.name for port in outputs]
-        self.turns, self._about, self._after_run = list(turns), about, after_run
+        self.turns, self._about = list(turns), about
         last = {name: at for at, turn in enumerate(turns) for name in turn.inputs}
         self._spent = [  # after each turn
             [name for name in turn.inputs if last[name] == at and name not in self._names]
@@ -111,14 +110,11 @@ class Model:
             if name not in self._names:
                 raise ValueError(f"the model has no output {name!r}: {suggest(name, self._names)}")
         values = self.checked(input_feed)
-        try:
-            for turn, spent in zip(self.turns, self._spent, strict=True):
-                results = turn.call([values[name] for name in turn.inputs])
-                values.update(zip(turn.outputs, results, strict=True))
-                for name in spent:
-                    del values[name]
-        finally:
-            self._after_run()
+        for turn, spent in zip(self.turns, self._spent, strict=True):
+            results = turn.call([values[name] for name in turn.inputs])
+            values.update(zip(turn.outputs, results, strict=True))
+            for name in spent:
+                del values[name]
         return [
             values[name].copy() if name in self._inputs else values[name]
             for name in output_names or self._names

@@ -26,7 +26,7 @@ from tunecli.runtime.kernel import Kernel
 from tunecli.runtime.manifest import Entry, damaged
 from tunecli.runtime.model import Call, Model, Port, Turn
 from tunecli.runtime.modules import open_x86_module
-from tunecli.runtime.turns import NativeTurn, SizedTurn, Workshop
+from tunecli.runtime.turns import Fit, NativeTurn, SizedTurn
 
 _PLAN_VERSION = 1
 _MOST_AXES = 13
@@ -61,14 +61,10 @@ def weights_file(tensors: Iterable[Tensor], arrays: Iterable[np.ndarray]) -> byt
     tensors = list(tensors)
     table = np.zeros((len(tensors), 3 + _MOST_AXES), np.int64)
     content = bytearray(8 + table.nbytes)
-    for row, tensor, array in zip(table, tensors, arrays, strict=True):
+    for at, (tensor, array) in enumerate(zip(tensors, arrays, strict=True)):
         content += bytes(-len(content) % _ALIGNMENT)
-        row[: 3 + len(tensor.shape)] = (
-            len(content),
-            8 * array.itemsize,
-            len(tensor.shape),
-            *tensor.shape,
-        )
+        facts = [len(content), 8 * array.itemsize, len(tensor.shape), *tensor.shape]
+        table[at, : len(facts)] = facts
         content += array.tobytes()
     content[: 8 + table.nbytes] = np.int64(len(tensors)).tobytes() + table.tobytes()
     return content
@@ -105,14 +101,14 @@ def read_plan(folder: Path, name: str, entry: Entry) -> dict[str, Any]:
 
 
 def open_model(folder: Path, name: str, entry: Entry, threads: int) -> Model:
-    plan, workshop = read_plan(folder, name, entry), Workshop(threads)
+    plan = read_plan(folder, name, entry)
 
     def native(turn: dict[str, Any]) -> NativeTurn:
         _mapped(folder, name, turn["library"])  # the dynamic loader crashes on a damaged one
         signature = Signature.from_json(turn["signature"])
         kernel = Kernel(open_x86_module(folder / turn["library"]), signature, threads)
         weights = _weights(_mapped(folder, name, turn["weights"]), signature.constants)
-        return NativeTurn(kernel.bind(**weights), turn, turn["reads"], turn["output_shapes"])
+        return NativeTurn(kernel.bind(**weights), turn, Fit(**turn["fit"]))
 
     def call_of(turn: dict[str, Any]) -> Call:
         if "source" not in turn:
@@ -120,9 +116,8 @@ def open_model(folder: Path, name: str, entry: Entry, threads: int) -> Model:
         source, names = _mapped(folder, name, turn["source"]), (turn["inputs"], turn["outputs"])
         if "library" not in turn:
             return HostTurn(source[:], *names, threads if turn["parallel"] else 1)
-        known: dict[Any, Call] = {tuple(map(tuple, turn["input_shapes"])): native(turn)}
-        return SizedTurn(lambda: source[:], names, workshop, known)
+        return SizedTurn(lambda: source[:], names, threads, native(turn))
 
     turns = [Turn(turn["inputs"], turn["outputs"], call_of(turn)) for turn in plan["turns"]]
     inputs, outputs = ([Port(**port) for port in plan[key]] for key in ("inputs", "outputs"))
-    return Model(inputs, outputs, turns, plan["about"], workshop.close)
+    return Model(inputs, outputs, turns, plan["about"])

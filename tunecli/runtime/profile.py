@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from tunecli.runtime.kernel import BoundKernel
+from tunecli.core.sizes import evaluate
 from tunecli.runtime.memory import allocate
 from tunecli.runtime.threads import run
+from tunecli.runtime.variable import AnySize
 
 
 class Profile:
@@ -17,7 +18,10 @@ class Profile:
     `entry` is the graph's in the cache or in a manifest, and `inputs` are dense arrays.
     """
 
-    def __init__(self, bound: BoundKernel, entry: dict[str, Any], inputs: Sequence[Any]) -> None:
+    def __init__(self, bound: Any, entry: dict[str, Any], inputs: Sequence[Any]) -> None:
+        sizes: dict[str, int] = {}
+        if isinstance(bound, AnySize):
+            sizes, bound = bound.at([x.shape for x in inputs])
         kernel, signature = bound.kernel, bound.kernel.signature
         scratch = allocate(signature.scratch_bytes(kernel.threads))
         tensors = (*signature.variables, *signature.outputs)
@@ -26,7 +30,7 @@ class Profile:
         arguments = [slot.argument(array) for slot, array in zip(slots, arrays, strict=True)]
         arguments.insert(len(inputs), bound.packed)
         self._call = kernel.module["main"], [*arguments, scratch, kernel.threads], kernel.threads
-        first, count = entry["clock"], len(entry["nodes"]) + 1
+        first, count = evaluate(str(entry["clock"]), sizes), len(entry["nodes"]) + 1
         self._clocks = np.from_dlpack(scratch)[8 * first : 8 * (first + count)].view(np.int64)
 
     def node_ms(self) -> np.ndarray:

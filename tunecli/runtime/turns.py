@@ -1,18 +1,18 @@
-"""A model's native turns: a compiled graph for one set of sizes, or one for each that comes."""
+"""A model's native turns: the exported graph, and others for sizes that it does not take."""
 
 import logging
 import threading
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any
 
 import numpy as np
 
 from tunecli.core.errors import InputError
+from tunecli.core.sizes import evaluate
 from tunecli.runtime.host import HostTurn, has_host
-from tunecli.runtime.kernel import BoundKernel
 from tunecli.runtime.model import Call
 
 Shapes = tuple[tuple[int, ...], ...]
@@ -20,51 +20,59 @@ Shapes = tuple[tuple[int, ...], ...]
 # So many sizes get kernels at once. After them, only a size that keeps coming back does.
 _EAGER_SIZES, _CALLS_TO_EARN_KERNELS = 8, 8
 _MOST_KEPT_SIZES = 24  # each has its own packed weights
-_MOST_COUNTED_SIZES = 10_000
+_MOST_COUNTED_SIZES, _REMEMBERED_SIZES = 10_000, 1024
 
 
 @dataclass(frozen=True)
+class Fit:
+    """How a turn calls its compiled graph. Sizes are texts, as core/sizes.py writes them."""
+
+    reads: Sequence[int]  # the turn's inputs that the graph takes. Of others, only shapes count
+    shapes: Sequence[Sequence[str] | None]  # of the turn's inputs, where they matter
+    least: Sequence[tuple[str, int]]  # sizes within the graph, and the least that each may be
+    telling: Sequence[str]  # the lengths of the graph's further inputs, which only tell a size
+    ranks: Sequence[int]  # of the outputs
+
+    def sizes(self, shapes: Shapes) -> dict[str, int] | None:
+        """The symbols' values, if the graph takes inputs of these shapes."""
+        sizes: dict[str, int] = {}
+        for texts, shape in zip(self.shapes, shapes, strict=True):
+            if texts is not None and len(texts) != len(shape):
+                return None
+            for text, size in zip(texts or (), shape, strict=False):
+                multiple, _, name = text.rpartition(" * ")
+                if not name.isdigit():
+                    sizes.setdefault(name, size // int(multiple or 1))
+                if not size or evaluate(text, sizes) != size:
+                    return None
+        return sizes if all(evaluate(text, sizes) >= n for text, n in self.least) else None
+
+
 class NativeTurn:
-    bound: BoundKernel
-    entry: dict[str, Any]  # of the compiled graph, as `runtime.profile` takes it
-    reads: Sequence[int]  # the turn's inputs that the kernel takes. Of others, only shapes count
-    shapes: Sequence[Sequence[int]]  # of the outputs
+    """`entry` is that of the compiled graph, as `runtime.profile` takes it."""
+
+    def __init__(self, bound: Any, entry: dict[str, Any], fit: Fit) -> None:
+        self.bound, self.entry, self._fit = bound, entry, fit
+        self.sizes = lru_cache(_REMEMBERED_SIZES)(fit.sizes)
 
     def arguments(self, values: Sequence[Any]) -> list[np.ndarray]:
-        return [values[at] if values[at].ndim else values[at].reshape(1) for at in self.reads]
+        arrays = [
+            values[at] if values[at].ndim else values[at].reshape(1) for at in self._fit.reads
+        ]
+        if self._fit.telling:
+            sizes: Any = self.sizes(tuple([value.shape for value in values]))
+            arrays += [np.empty(evaluate(text, sizes), np.uint8) for text in self._fit.telling]
+        return arrays
 
     def __call__(self, values: Sequence[Any]) -> Sequence[Any]:
-        results = self.bound(*self.arguments(values))
-        pairs = zip(results if len(self.shapes) > 1 else [results], self.shapes, strict=True)
-        return [y if shape else y.reshape(()) for y, shape in pairs]
+        results, ranks = self.bound(*self.arguments(values)), self._fit.ranks
+        pairs = zip(results if len(ranks) > 1 else [results], ranks, strict=True)
+        return [y if rank else y.reshape(()) for y, rank in pairs]
 
 
-class Workshop:
-    """Compiles a model's turns for new sizes. Its workers last until the end of that run."""
-
-    def __init__(self, threads: int) -> None:
-        self.threads, self.lock = threads, threading.Lock()
-        self._specialisers: dict[int, Any] = {}  # by thread, since workers end with theirs
-        self._said: set[str] = set()
-
-    def compile(self, turn: "SizedTurn", values: Sequence[Any]) -> Call:
-        """Raises InputError if it cannot."""
-        try:
-            from tunecli.models.specialising import Specialiser
-        except ImportError as error:
-            raise InputError(f"{error}: pip install 'tunecli[onnx]'") from None
-        if (thread := threading.get_ident()) not in self._specialisers:
-            self._specialisers[thread] = Specialiser(self.threads)
-        return self._specialisers[thread].compile(turn, values)
-
-    def close(self) -> None:
-        if specialiser := self._specialisers.pop(threading.get_ident(), None):
-            specialiser.close()
-
-    def say_once(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            logging.getLogger(__name__).warning("%s", text)
+@cache
+def _say_once(text: str) -> None:
+    logging.getLogger(__name__).warning("%s", text)
 
 
 class SizedTurn:
@@ -74,43 +82,53 @@ class SizedTurn:
         self,
         source: Callable[[], bytes],
         names: tuple[list[str], list[str]],
-        workshop: Workshop,
-        known: dict[Shapes, Call],
+        threads: int,
+        exported: NativeTurn,
     ) -> None:
         """`names` are those of its inputs, and of its outputs."""
         self.source, (self.inputs, self.outputs) = source, names
-        self._workshop, self._known = workshop, known
+        self.threads, self._exported, self._compiling = threads, exported, threading.Lock()
+        self._known: dict[Shapes, Call] = {}
         self._calls: Counter[Shapes] = Counter()
 
     @cached_property
     def host(self) -> HostTurn:
-        return HostTurn(self.source(), self.inputs, self.outputs, self._workshop.threads)
+        return HostTurn(self.source(), self.inputs, self.outputs, self.threads)
 
     def call_for(self, values: Sequence[Any]) -> Call:
         shapes = tuple([value.shape for value in values])
+        if self._exported.sizes(shapes) is not None:
+            return self._exported
         return self._known.get(shapes) or self._first_time(shapes, values)
 
     def __call__(self, values: Sequence[Any]) -> Sequence[Any]:
         return self.call_for(values)(values)
 
     def _first_time(self, shapes: Shapes, values: Sequence[Any]) -> Call:
-        with self._workshop.lock:
+        with self._compiling:
             if shapes in self._known:
                 return self._known[shapes]
             if has_host() and not self._has_earned_kernels(shapes):
                 return self.host
             try:
-                call = self._workshop.compile(self, values)
+                call = self._compiled(values)
             except InputError as error:
                 if not has_host():
                     raise ValueError(f"tunecli cannot run these sizes: {error}") from None
-                self._workshop.say_once(f"tunecli leaves new sizes to ONNX Runtime: {error}")
+                _say_once(f"tunecli leaves new sizes to ONNX Runtime: {error}")
                 call = self.host
             if len(self._known) >= _MOST_KEPT_SIZES:
-                self._calls.pop(oldest := list(self._known)[1], None)  # the first is the export's
+                self._calls.pop(oldest := next(iter(self._known)), None)
                 del self._known[oldest]
             self._known[shapes] = call
             return call
+
+    def _compiled(self, values: Sequence[Any]) -> Call:
+        try:
+            from tunecli.models.specialising import specialised
+        except ImportError as error:
+            raise InputError(f"{error}: pip install 'tunecli[onnx]'") from None
+        return specialised(self, values)
 
     def _has_earned_kernels(self, shapes: Shapes) -> bool:
         if len(self._calls) > _MOST_COUNTED_SIZES:
@@ -118,7 +136,7 @@ class SizedTurn:
         self._calls[shapes] += 1
         if len(self._known) < _EAGER_SIZES or self._calls[shapes] >= _CALLS_TO_EARN_KERNELS:
             return True
-        self._workshop.say_once(
+        _say_once(
             f"tunecli has built this model for {_EAGER_SIZES} sizes. ONNX Runtime runs any other "
             f"until it has come {_CALLS_TO_EARN_KERNELS} times"
         )

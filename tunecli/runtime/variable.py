@@ -1,6 +1,6 @@
 """Calling a kernel whose sizes may differ from call to call."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -41,6 +41,11 @@ class AnySize:
                 self._by_first.clear()
             self._by_first[shapes[0]] = bound.__call__
         return bound(*args, out=out, **named)
+
+    def at(self, shapes: Sequence[Any]) -> tuple[dict[str, int], Any]:
+        """The sizes that the inputs' shapes give, and the bound kernel for them."""
+        sizes = self._signature.sizes_of(dict(zip(self._names, shapes, strict=True)))
+        return sizes, self._sized(sizes)
 
     def _for_shapes(self, *shapes: Any) -> Any:
         """What is missing or no array is left for the sized kernel to refuse, by name."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tunecli.core.machine import Cpu
-from tunecli.core.sizes import ample, usual
+from tunecli.core.sizes import ample
 from tunecli.core.tensors import ITEM_BYTES, Signature, Tensor
 from tunecli.graph.graph import Constant, Graph, constant_name
 from tunecli.graph.placement import Place, Placement
@@ -132,7 +132,7 @@ def _described(f: Function, memory: Memory, shape: Sequence[Expr], dtype: str) -
 
 def driver(
     cpu: Cpu, graph: Graph, placement: Placement, callees: Sequence[Callee | None]
-) -> tuple[Program, int]:
+) -> tuple[Program, str]:
     """Also gives where in its scratch, in int64s, a call leaves its `len(callees) + 1` clocks."""
     constants = [tensor for tensor, _ in graph.constants().values()]
     frame = _DriverFrame(cpu, [*graph.inputs, *constants], graph.outputs)
@@ -146,4 +146,4 @@ def driver(
             }
             steps.append(_Call(index, callee, places, placement.places[node.output]))
         steps.append(_Clock(index + 1, len(callees) + 1))
-    return frame.program(steps), usual(frame.regions[_CLOCK].start) // ITEM_BYTES["int64"]
+    return frame.program(steps), str(frame.regions[_CLOCK].start // ITEM_BYTES["int64"])

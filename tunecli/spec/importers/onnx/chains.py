@@ -14,14 +14,17 @@ def chained(graph: Graph) -> list[tuple[str, dict[str, Any]]]:
     runs: dict[Any, list[Node]] = {}  # by the tensor that each ends in
     for node in graph.nodes:
         x = node.inputs.get("input")
-        last = runs[x][-1] if x in runs else None
-        follows = last and _joins(last) and _joins(node) and "residual" not in last.inputs
-        follows = follows and readers[last.output] == [node] and node.reads.count(x) == 1
-        if follows and last.op.outputs()[0].shape == node.op.inputs()[0].shape:
+        if x in runs and readers[runs[x][-1].output] == [node] and _follows(node, runs[x][-1]):
             runs[node.output] = [*runs.pop(x), node]
         else:
             runs[node.output] = [node]
     return [(block[0].name, _keys(block)) for run in runs.values() for block in _blocks(run)]
+
+
+def _follows(node: Node, last: Node) -> bool:
+    alone = "residual" not in last.inputs and node.reads.count(last.output) == 1
+    reshaped = last.result.shape != node.tensors["input"].shape
+    return alone and not reshaped and _joins(last) and _joins(node)
 
 
 def _joins(node: Any) -> bool:

@@ -7,7 +7,7 @@ needs one computes it.
 
 import math
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import onnx
@@ -18,6 +18,7 @@ from tunecli.graph.stages import Turn, take_turns
 from tunecli.spec.importers.onnx import files, quantization
 from tunecli.spec.importers.onnx.graph import MEASURES, Graph
 from tunecli.spec.importers.onnx.protos import fixed_shape, reads, subgraphs
+from tunecli.spec.importers.onnx.sizes import FreeSizes, Samples
 from tunecli.spec.importers.onnx.translation import Piece, Translator, Untranslatable, translate
 
 _LAYERS = ("Conv", "ConvTranspose", "Gemm", "MatMul")  # for which a native call is worth making
@@ -25,6 +26,8 @@ _WORK_PER_ELEMENT = 20  # a pass over memory takes as long as so many operations
 # Changing turns costs about as much as so many operations. A turn that has fewer goes to the
 # host, unless it is such a share of the whole.
 _LEAST_WORK, _LEAST_SHARE = 4e6, 0.1
+_MULTIPLES = (1, 2, 4, 8, 16, 32, 64)
+_CONTEXT = 4  # nodes
 _PASSABLE = "float32 float64 float16 bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 object"
 
 
@@ -41,7 +44,9 @@ class Share:
 class Division:
     """`shares` are in running order, and `left` says why the host has a node, by its place."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, samples: Samples | None = None) -> None:
+        """With `samples`, each turn of ours takes every size."""
+        self._samples = samples
         self.graph, self.nodes = graph, list(graph.model.graph.node)
         self._makers = {name: at for at, n in enumerate(self.nodes) for name in n.output if name}
         self._parts: dict[int, list[Any]] = {}  # the standard nodes of each that runs
@@ -52,7 +57,10 @@ class Division:
         self.varying = {name for name, kind in self._declared.items() if fixed_shape(kind) is None}
         self._measured: dict[str, list[str]] = {}  # by constant: the tensors whose shapes it needs
         self._follow_sizes()
-        self.left = {at: why for at in self._parts if (why := self._why_not_ours(at))}
+        self.left: dict[int, str] = {}
+        for at in self._parts:
+            if (why := self._why_not_ours([at])) and not self._holds_in_context(at):
+                self.left[at] = why
         self.shares: list[Share] = []
         while not self._divide():
             pass
@@ -88,15 +96,46 @@ class Division:
     def _needs(self, at: int) -> list[str]:
         return self._tensors_behind(reads(self.nodes[at]))
 
-    def _why_not_ours(self, at: int) -> str | None:
-        """Translates the node alone, to see whether that works."""
-        graph, translator = self.graph, Translator(self.graph)
+    def _free(self, multiple: int = 1) -> FreeSizes | None:
+        if not self._samples:
+            return None
+        return FreeSizes(self.graph, self._samples, self.varying, multiple)
+
+    def _translated(self, places: Sequence[int], inputs: list[str], outputs: list[str]) -> Piece:
+        """A U-Net holds together only where its sizes are multiples of its strides."""
+        parts = [part for at in places for part in self._parts[at]]
+        order, failures = {part.output[0]: n for n, part in enumerate(parts)}, []
+        for multiple in _MULTIPLES if self._samples else [1]:
+            try:
+                piece = translate(self.graph, parts, outputs, self._free(multiple))
+            except Untranslatable as reason:
+                failures.append(reason)
+                continue
+            fixed = {name: self.graph.shape(name) for name in inputs}
+            return piece if self._samples else replace(piece, shapes=fixed)
+        raise max(failures, key=lambda reason: order[reason.node.output[0]])
+
+    def _holds_in_context(self, at: int) -> bool:
+        """A Reshape may hold for every size only because of how its input's sizes came about."""
+        if not self._samples or self.nodes[at].op_type != "Reshape":
+            return False
+        places = [at]
+        for _ in range(_CONTEXT):
+            before = self._makers.get(next(iter(self.nodes[places[0]].input), ""))
+            if before not in self._parts or before in self.left:
+                break
+            places.insert(0, before)
+        return not self._why_not_ours(places)
+
+    def _why_not_ours(self, places: Sequence[int]) -> str | None:
+        """Translates the last node after only the others, to see whether that works."""
+        graph, translator, at = self.graph, Translator(self.graph, self._free()), places[-1]
         if subgraphs(self.nodes[at]):
             return "it has graphs inside it"
         if quantization.reads_integers(graph, self.nodes[at]):
             return "it is quantised"
         try:
-            for part in self._parts[at]:
+            for part in (part for place in places for part in self._parts[place]):
                 translator.add(part)
                 if graph.uninferred.intersection(translator.items.keys() & set(part.output)):
                     raise Unsupported("its shape depends on the data")
@@ -121,6 +160,11 @@ class Division:
             weights = (shape_of(name) or [1] for name in node.input if name in self.graph.constants)
             return 2 * math.prod(x[:-1]) * sum(map(math.prod, weights))
         return _WORK_PER_ELEMENT * math.prod(y)
+
+    @property
+    def host_share(self) -> float:
+        """Of the work, roughly."""
+        return sum(map(self.work, self.left)) / max(sum(map(self.work, self._parts)), 1)
 
     def _is_layer(self, at: int) -> bool:
         layers = [part for part in self._parts[at] if part.op_type in _LAYERS]
@@ -155,9 +199,8 @@ class Division:
             wanted.update(inputs)
             if any(turn.ours for turn in turns) and not all(map(self._can_pass, inputs)):
                 return self._leave(list(self._parts), "a value of an unknown kind passes it")
-            parts = [part for at in places for part in self._parts[at]]
             try:
-                piece = translate(self.graph, parts, outputs) if turn.ours else None
+                piece = self._translated(places, inputs, outputs) if turn.ours else None
             except Untranslatable as reason:
                 at = self._makers[self.graph.origin(reason.node).output[0]]
                 return self._leave([at], str(reason))

@@ -1,7 +1,7 @@
 """Inputs on which to try a model: the user's, or ones that are made up."""
 
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from tunecli.spec.importers.onnx.protos import declared_shape, fixed_shape
 _TOKENS = 128
 _SIZES_BY_RANK = {2: 16_000, 3: 256, 4: 224}  # of floats: a second of sound, frames, an image
 _OTHER_SIZE = 64
+_STEP = 64  # keeps a size a multiple of any usual network's strides
 
 
 def read_feeds(path: Path, inputs: Mapping[str, Any]) -> dict[str, np.ndarray]:
@@ -66,6 +67,28 @@ def with_example_sizes(inputs: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+def other_examples(
+    declared: Mapping[str, Any], first: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """Types with other sizes along the dynamic axes. Each suits more models than the one before:
+    the axes differ unless they have one name; unless they had one size; and those of 1 stay."""
+    for by_name, with_batch in (True, True), (False, True), (False, False):
+        sizes: dict[Any, int] = {}
+        found = dict(first)
+        for name, kind in first.items():
+            if (shape := fixed_shape(kind)) is None:
+                continue
+            own = declared_shape(declared[name]) or [None] * len(shape)
+            for axis, (size, label) in enumerate(zip(shape, own, strict=True)):
+                if not isinstance(label, int) and (size > 1 or with_batch):
+                    is_batch = not axis and len(shape) > 1
+                    step = 1 if is_batch or size < 8 else _STEP * (len(sizes) + 1)
+                    group = (label or (name, axis)) if by_name else size
+                    shape[axis] = sizes.setdefault(group, size + step)
+            found[name] = helper.make_tensor_type_proto(kind.tensor_type.elem_type, shape)
+        yield found
+
+
 def made_up_feeds(inputs: Mapping[str, Any]) -> dict[str, Any]:
     """Noise, but 1 for an index, a mask or a setting, and the tokens' number for a length."""
     rng, feeds = np.random.default_rng(0), {}
@@ -81,3 +104,13 @@ def made_up_feeds(inputs: Mapping[str, Any]) -> dict[str, Any]:
             counts = "int" in dtype and "len" in name.lower() and not shape[1:]
             feeds[name] = np.full(shape, length if counts else 1).astype(dtype)
     return feeds
+
+
+def type_of(value: Any) -> Any:
+    """None unless it is a tensor or a sequence of them."""
+    if isinstance(value, list) and value and isinstance(value[0], np.ndarray):
+        code = helper.np_dtype_to_tensor_dtype(value[0].dtype)
+        return helper.make_sequence_type_proto(helper.make_tensor_type_proto(code, None))
+    if not isinstance(value, np.ndarray):
+        return None
+    return helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(value.dtype), value.shape)

@@ -142,9 +142,9 @@ class Graph:
             return
         if node.op_type in MEASURES or self._values.keys() >= set(reads(node)):
             with contextlib.suppress(Unsupported):  # then the value stays unknown
-                self._values |= self._computed(node, self._values)
+                self._values |= self.computed(node, self._values)
 
-    def _computed(self, node: Any, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    def computed(self, node: Any, arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
         """The outputs of a node that computes constants."""
         try:
             if node.op_type == "Constant" and node.attribute[0].name == "value":
@@ -181,7 +181,7 @@ class Graph:
             elif node is None:
                 arrays[last] = self.stored(last)
             elif node.op_type in MEASURES or arrays.keys() >= set(reads(node)):
-                arrays |= self._computed(node, arrays)
+                arrays |= self.computed(node, arrays)
             else:
                 wanted += reads(node)
         return arrays[name]

@@ -51,7 +51,7 @@ class _Listing(Translator):
     """The builder's nodes are named by the places of the model's nodes."""
 
     def __init__(self, graph: Graph, reading: Reading) -> None:
-        super().__init__(graph, Builder(channels_last=bool(reading.channels_last)))
+        super().__init__(graph, builder=Builder(channels_last=bool(reading.channels_last)))
         self.reading = reading
         self.alone: list[tuple[str, Keys]] = []  # the workloads that nothing can be fused with
         self.left: dict[str, str] = {}  # by a node's output: why it is no workload

@@ -2,14 +2,15 @@
 
 import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
+from tunecli.core.sizes import Extent, symbols_in
 from tunecli.graph.builder import Item
 from tunecli.graph.graph import Constant, Unsupported, operator
-from tunecli.graph.values import inverse
+from tunecli.graph.values import broadcast_shape, inverse
 from tunecli.spec.importers.onnx import spelt_out
 from tunecli.spec.importers.onnx.nodes import keys_of
 from tunecli.spec.importers.onnx.step import Step
@@ -73,10 +74,63 @@ def _without(keys: dict[str, Any], *names: str) -> dict[str, Any]:
 # Views
 
 
-@_rule("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout")
+def _fixed(*sizes: Extent) -> bool:
+    return not symbols_in(sizes)
+
+
+def _of_rank(s: Step, x: Item, rank: int) -> Item:
+    return s.builder.reshape(x, (1,) * (rank - len(x.shape)) + x.shape)
+
+
+@_rule("Identity", "Dropout")
+def _same(s: Step) -> Item:
+    return s.x
+
+
+@_rule("Reshape")
 def _reshape(s: Step) -> Item:
-    _require(s.x.size == math.prod(s.shape), "its shape does not fit its input")
-    return spelt_out.group_norm(s) or s.builder.reshape(s.x, s.shape)
+    shape = list(s.sizes(1, "shape"))
+    if not s.given.get("allowzero"):
+        shape = [s.x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
+    if -1 in shape:
+        shape[shape.index(-1)] = _quotient(s.x.shape, [size for size in shape if size != -1])
+    _require(s.x.size == math.prod(shape), "its shape does not fit its input at every size")
+    return spelt_out.group_norm(s, shape) or s.builder.reshape(s.x, shape)
+
+
+def _quotient(sizes: Sequence[Extent], divisors: Sequence[Extent]) -> Extent:
+    """Of their products."""
+    left, divisor = list(sizes), 1
+    for size in divisors:
+        if size in left:
+            left.remove(size)
+        else:
+            divisor *= size
+    _require(_fixed(divisor), "it divides by a size that varies")
+    return math.prod(left) // divisor
+
+
+@_rule("Flatten")
+def _flatten(s: Step) -> Item:
+    axis = s.given.get("axis", 1)
+    return s.builder.reshape(s.x, [math.prod(s.x.shape[:axis]), math.prod(s.x.shape[axis:])])
+
+
+@_rule("Squeeze")
+def _squeeze(s: Step) -> Item:
+    shape, axes = s.x.shape, s.argument(1, "axes")
+    _require(axes or _fixed(*shape), "it drops an axis if that happens to have one element")
+    dropped = [axis % len(shape) for axis in axes or ()]
+    kept = [n for axis, n in enumerate(shape) if (axis not in dropped if axes else n != 1)]
+    return s.builder.reshape(s.x, kept)
+
+
+@_rule("Unsqueeze")
+def _unsqueeze(s: Step) -> Item:
+    shape = list(s.x.shape)
+    for axis in sorted(axis % s.rank for axis in s.argument(1, "axes")):
+        shape.insert(axis, 1)
+    return s.builder.reshape(s.x, shape)
 
 
 @_rule("Cast", "CastLike")
@@ -88,7 +142,7 @@ def _cast(s: Step) -> Item:
 
 @_rule("Transpose")
 def _transpose(s: Step) -> Item:
-    return s.builder.permute(s.x, s.given.get("perm", range(len(s.shape))[::-1]))
+    return s.builder.permute(s.x, s.given.get("perm", range(s.rank)[::-1]))
 
 
 # Moving elements
@@ -96,11 +150,12 @@ def _transpose(s: Step) -> Item:
 
 @_rule("Expand")
 def _expand(s: Step) -> Item:
-    if s.x.size == math.prod(s.shape):
-        return s.builder.reshape(s.x, s.shape)
-    own = (1,) * (len(s.shape) - len(s.x.shape)) + s.x.shape
-    ones = Constant.full([n // m for n, m in zip(s.shape, own, strict=True)], 1, s.x.dtype)
-    return s.builder.elementwise("x * ones", x=s.x, ones=ones)
+    shape, x = broadcast_shape([s.x.shape, s.sizes(1, "shape")]), _of_rank(s, s.x, s.rank)
+    if shape == x.shape:
+        return x
+    repeats = [size if own == 1 else 1 for size, own in zip(shape or (), x.shape, strict=True)]
+    _require(_fixed(*repeats), "it repeats along an axis whose size varies")
+    return s.builder.elementwise("x * ones", x=x, ones=Constant.full(repeats, 1, x.dtype))
 
 
 def _sliced(s: Step, x: Item, parts: dict[int, slice]) -> Item:
@@ -110,7 +165,7 @@ def _sliced(s: Step, x: Item, parts: dict[int, slice]) -> Item:
 
 @_rule("Slice")
 def _slice(s: Step) -> Item:
-    starts, ends = s.argument(1, "starts"), s.argument(2, "ends")
+    starts, ends = s.argument(1, "starts"), s.sizes(2, "ends")
     axes, steps = s.argument(3, "axes"), s.argument(4, "steps")
     parts = map(slice, starts, ends, steps or [1] * len(starts))
     return _sliced(s, s.x, dict(zip(axes or range(len(starts)), parts, strict=True)))
@@ -119,33 +174,39 @@ def _slice(s: Step) -> Item:
 @_rule("Split")
 def _split(s: Step) -> list[Item]:
     axis = s.given.get("axis", 0)
+    _require(_fixed(s.x.shape[axis]), "it cuts an axis whose size varies")
+    s.argument(1, "split")  # its parts' sizes must be fixed too
     ends = itertools.accumulate(s.graph.shape(name)[axis] for name in s.node.output)
     return [_sliced(s, s.x, {axis: slice(*pair)}) for pair in itertools.pairwise([0, *ends])]
 
 
 @_rule("Gather")
 def _gather(s: Step) -> Item:
-    axis = s.given.get("axis", 0)
+    axis = s.given.get("axis", 0) % len(s.x.shape)
     _require(s.node.input[1] in s.graph.constants, "its indices are not constant")
-    indices, size = s.graph.array(s.node.input[1]).ravel().tolist(), s.x.shape[axis]
+    indices, size = s.argument(1, "indices"), s.x.shape[axis]
+    if not _fixed(size):
+        raise Unsupported("it cuts an axis whose size varies")
     _require(indices and all(-size <= at < size for at in indices), "an index is out of range")
     first, *rest = indices = [at % size for at in indices]
     step = rest[0] - first if rest else 1
     _require(step > 0 and indices == [*range(first, indices[-1] + 1, step)], "it is no slice")
     picked = _sliced(s, s.x, {axis: slice(first, indices[-1] + 1, step)})
-    return s.builder.reshape(picked, s.shape)
+    before, after = s.x.shape[:axis], s.x.shape[axis + 1 :]
+    return s.builder.reshape(picked, [*before, *s.graph.shape(s.node.input[1]), *after])
 
 
 @_rule("Concat")
 def _concat(s: Step) -> Item:
-    items = [s.item(name) for name in s.node.input if 0 not in s.graph.shape(name)]
+    empty = [x for x in s.node.input if x in s.graph.constants and s.graph.known(x) == []]
+    items = [s.item(name) for name in s.node.input if name not in empty]
     _require(items, "it has an empty tensor")
     return s.builder.concat(items, s.given["axis"]) if items[1:] else items[0]
 
 
 @_rule("Pad")
 def _pad(s: Step) -> Item:
-    keys = keys_of(s.graph, s.node)
+    keys = s.keys()
     padding = np.array(keys["padding"])
     _require(keys["mode"] == "constant" or padding.min() >= 0, "it crops")
     crops = np.maximum(-padding, 0).tolist()
@@ -157,7 +218,8 @@ def _pad(s: Step) -> Item:
 
 @_rule("DepthToSpace")
 def _depth_to_space(s: Step) -> Item:
-    b, block, (batch, channels, *size) = s.builder, s.given["blocksize"], s.shape
+    b, block, (batch, channels, *size) = s.builder, s.given["blocksize"], s.x.shape
+    channels, size = channels // block**2, [n * block for n in size]
     depth, order = {
         "DCR": ([block, block, channels], [0, 4, 1, 5, 2, 3]),
         "CRD": ([channels, block, block], [0, 4, 2, 5, 3, 1]),
@@ -168,7 +230,8 @@ def _depth_to_space(s: Step) -> Item:
 
 @_rule("SpaceToDepth")
 def _space_to_depth(s: Step) -> Item:
-    b, block, (batch, channels, height, width) = s.builder, s.given["blocksize"], s.shape
+    b, block, (batch, channels, height, width) = s.builder, s.given["blocksize"], s.x.shape
+    channels, height, width = channels * block**2, height // block, width // block
     parts = b.reshape(s.x, [*s.x.shape[:2], height, block, width, block])
     pixels = b.reshape(b.permute(parts, [0, 2, 4, 3, 5, 1]), [batch, height, width, channels])
     return b.permute(pixels, [0, 3, 1, 2])
@@ -179,21 +242,38 @@ def _space_to_depth(s: Step) -> Item:
 
 @_rule("Resize", "Upsample")
 def _resize(s: Step) -> Item:
-    b, keys = s.builder, keys_of(s.graph, s.node)
+    b, sizes = s.builder, s.sizes(3, "sizes") or ()
+    keys = s.keys() if _fixed(*sizes) else _in_proportion(s, sizes)
     order = [keys["layout"].index(letter) for letter in "NCDHW" if letter in keys["layout"]]
-    x = b.permute(b.reshape(s.x, keys["input"]), order)
+    signal = len(s.x.shape) == 3  # which is a row of an image
+    x = b.reshape(s.x, [*s.x.shape[:2], 1, s.x.shape[2]]) if signal else b.permute(s.x, order)
+    _require(_fixed(*x.shape[:2]) or not sizes or not _fixed(*sizes), "it may resize the batch")
     y = b.resize(_without(keys, "op", "layout", "input"), x)
-    return b.reshape(b.permute(y, inverse(order)), s.shape)
+    return b.reshape(y, [*y.shape[:2], y.shape[3]]) if signal else b.permute(y, inverse(order))
+
+
+def _in_proportion(s: Step, sizes: Sequence[Extent]) -> dict[str, Any]:
+    """The keys of a Resize whose sizes are computed from its input's."""
+    keys, shape = keys_of(s.graph, s.node), s.x.shape
+    plain = keys["layout"].startswith("NC") and "axes" not in s.given and "size" in keys
+    _require(plain and tuple(sizes[:2]) == shape[:2], "it computes with a size that varies")
+    if _fixed(*sizes[2:]):
+        return keys
+    scales = [out // n for out, n in zip(keys["size"], keys["input"][2:], strict=True)]
+    scaled = [n * scale for n, scale in zip(shape[:1:-1], scales[::-1], strict=False)][::-1]
+    _require(scaled == list(sizes[2:]), "its size is no whole multiple of its input's")
+    return _without(keys, "size") | {"scale": scales}
 
 
 @_rule("GridSample")
 def _grid_sample(s: Step) -> Item:
-    return s.builder.image(keys_of(s.graph, s.node), s.x, grid=s.input(1))
+    _require(_fixed(*s.x.shape, *s.input(1).shape), "it takes only fixed sizes")
+    return s.builder.image(s.keys(), s.x, grid=s.input(1))
 
 
 @_rule("MaxPool", "AveragePool")
 def _pool(s: Step) -> Item:
-    keys = keys_of(s.graph, s.node)
+    keys = s.keys()
     _require(not keys.get("return_indices"), "its indices are needed")
     # Where runtimes differ, the host says what is meant.
     if str(keys["padding"]).startswith("SAME"):
@@ -212,8 +292,12 @@ def _pool(s: Step) -> Item:
 
 @_rule("Conv", "ConvTranspose")
 def _conv(s: Step) -> Item:
-    x, layer = s.x, operator(keys_of(s.graph, s.node)).spelled_out()
-    transposed = s.node.op_type == "ConvTranspose"
+    x, own = s.x, keys_of(s.graph, s.node)
+    layer, transposed = operator(own).spelled_out(), s.node.op_type == "ConvTranspose"
+    # The padding that was worked out for the example must hold for every size.
+    steady = not str(own["padding"]).startswith("SAME") or set(layer["stride"]) == {1}
+    steady = steady and "output_shape" not in s.given
+    _require(steady or _fixed(*x.shape[2:]), "its padding depends on a size that varies")
     names = ["groups", "stride", "dilation", "padding"] + ["output_padding"] * transposed
     keys = {name: layer[name] for name in names}
     return s.builder.conv(keys, x, s.input(1), s.input(2), transposed)
@@ -221,16 +305,17 @@ def _conv(s: Step) -> Item:
 
 @_rule("MatMul")
 def _matmul(s: Step) -> Item:
-    b, x, weight = s.builder, s.x, s.input(1)
-    x = x if x.shape[1:] else b.reshape(x, [1, x.size])
-    matrix = weight.shape[-2:] if weight.shape[1:] else (weight.size, 1)
-    _require(matrix[0] == x.shape[-1], "the matrices' sizes do not fit")
-    if weight.size == math.prod(matrix):
-        weight = b.reshape(weight, matrix)
-    else:
-        rank = len(s.shape)
-        x, weight = (b.reshape(t, (1,) * (rank - len(t.shape)) + t.shape) for t in (x, weight))
-    return b.reshape(b.matmul(x, weight), s.shape)
+    b, left, right = s.builder, s.x, s.input(1)
+    x = _of_rank(s, left, 2) if len(left.shape) < 2 else left
+    weight = right if right.shape[1:] else b.reshape(right, [right.size, 1])
+    _require(weight.shape[-2] == x.shape[-1], "the matrices' sizes do not fit")
+    rank = max(len(x.shape), len(weight.shape))
+    one_weight = weight.size == math.prod(weight.shape[-2:])
+    weight = b.reshape(weight, weight.shape[-2:]) if one_weight else _of_rank(s, weight, rank)
+    y = b.matmul(_of_rank(s, x, rank), weight)
+    # The axis that a vector was given goes again.
+    rows = y.shape[-2:-1] if left.shape[1:] else ()
+    return b.reshape(y, y.shape[:-2] + rows + (y.shape[-1:] if right.shape[1:] else ()))
 
 
 @_rule("Gemm")
@@ -268,7 +353,7 @@ def _instance_norm(s: Step) -> Item:
 @_rule("GroupNormalization")
 def _group_norm(s: Step) -> Item:
     keys = _norm_keys(s, "group_norm") | {"groups": s.given["num_groups"]}
-    weights, channels = [s.input(1), s.input(2)], s.shape[1]
+    weights, channels = [s.input(1), s.input(2)], s.x.shape[1]
     if s.opset < 21:  # they have a value for each group
         _require(all(isinstance(each, Constant) for each in weights), "its weights vary")
         repeats = channels // keys["groups"]
@@ -286,17 +371,17 @@ def _layer_norm(s: Step) -> Item:
 @_rule("Softmax", "LogSoftmax")
 def _softmax(s: Step) -> Item:
     b, x = s.builder, s.x
-    axis = s.given.get("axis", -1 if s.opset >= 13 else 1) % len(s.shape)
+    axis = s.given.get("axis", -1 if s.opset >= 13 else 1) % s.rank
     if s.opset < 13:  # over all the axes from that one on
-        x = b.reshape(x, [*s.shape[:axis], math.prod(s.shape[axis:])])
+        x = b.reshape(x, [*x.shape[:axis], math.prod(x.shape[axis:])])
     y = b.along_axes("softmax", x, {}, axis=axis, log=s.node.op_type == "LogSoftmax")
-    return b.reshape(y, s.shape)
+    return b.reshape(y, s.x.shape)
 
 
 @_rule("GlobalAveragePool", "GlobalMaxPool")
 def _global_pool(s: Step) -> Item:
     method = "max" if s.node.op_type == "GlobalMaxPool" else "mean"
-    return s.builder.along_axes("reduce", s.x, {}, axes=range(2, len(s.shape)), method=method)
+    return s.builder.along_axes("reduce", s.x, {}, axes=range(2, s.rank), method=method)
 
 
 @_rule(*_REDUCTIONS)
@@ -304,8 +389,11 @@ def _reduce(s: Step) -> Item:
     b, axes, (before, method, after) = s.builder, s.argument(1, "axes"), _REDUCTIONS[s.node.op_type]
     _require(axes or not s.given.get("noop_with_empty_axes"), "it has no axes")
     x = b.elementwise(before, x=s.x) if before else s.x
-    y = b.along_axes("reduce", x, {}, axes=axes or range(len(x.shape)), method=method)
-    return b.reshape(b.elementwise(after, x=y) if after else y, s.shape)
+    axes = [axis % len(x.shape) for axis in axes or range(len(x.shape))]
+    y = b.along_axes("reduce", x, {}, axes=axes, method=method)
+    y = b.elementwise(after, x=y) if after else y
+    kept = [size for axis, size in enumerate(y.shape) if axis not in axes]
+    return y if s.given.get("keepdims", 1) else b.reshape(y, kept)
 
 
 # Formulas
@@ -313,9 +401,7 @@ def _reduce(s: Step) -> Item:
 
 def _computed(s: Step, formula: str, **operands: Any) -> Item:
     """A constant that became a number may have added axes."""
-    y = s.builder.elementwise(formula, **operands)
-    _require(y.size == math.prod(s.shape), "its operands' shapes do not fit")
-    return s.builder.reshape(y, s.shape)
+    return _of_rank(s, s.builder.elementwise(formula, **operands), s.rank)
 
 
 @_rule(*_FORMULAS)
@@ -326,7 +412,7 @@ def _formula(s: Step) -> Item:
     # Before opset 7, the second operand lines up with an axis of the first.
     axis = s.given.get("axis", 1 if s.node.op_type == "PRelu" else None)
     if s.opset < 7 and axis is not None and isinstance(y := operands["y"], Item):
-        trailing = len(s.shape) - axis - len(y.shape)
+        trailing = s.rank - axis - len(y.shape)
         operands["y"] = s.builder.reshape(y, y.shape + (1,) * trailing)
     return spelt_out.layer_norm(s) or _computed(s, formula, **operands)
 

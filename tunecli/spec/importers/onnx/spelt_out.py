@@ -4,13 +4,15 @@ Each is recognised at its last node, by looking back. The nodes before it have b
 they are, and are dropped if nothing else reads them.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
+from tunecli.core.sizes import Extent, symbols_in
 from tunecli.graph.builder import Item
 from tunecli.graph.values import inverse
 from tunecli.spec.importers.onnx import understood
 from tunecli.spec.importers.onnx.protos import as_typed, attributes
-from tunecli.spec.importers.onnx.step import Step, number
+from tunecli.spec.importers.onnx.step import Step
 
 
 def _made_by(s: Step, name: str, kind: str) -> Any:
@@ -19,16 +21,17 @@ def _made_by(s: Step, name: str, kind: str) -> Any:
     return node if node and node.op_type == kind and understood.passes(s.graph, node) else None
 
 
-def group_norm(s: Step) -> Item | None:
+def group_norm(s: Step, shape: Sequence[Extent]) -> Item | None:
     """Reshape to [batch, groups, rest], InstanceNormalization, and Reshape back."""
     norm = _made_by(s, s.node.input[0], "InstanceNormalization")
     split = norm and _made_by(s, norm.input[0], "Reshape")
-    if not split or not (x := s.at_hand.get(split.input[0])) or list(x.shape) != s.shape:
+    x, grouped = split and s.at_hand.get(split.input[0]), s.x
+    if not x or norm.input[0] not in s.at_hand or x.shape != tuple(shape) or len(shape) < 2:
         return None
-    batch, groups, *_ = s.graph.shape(norm.input[0])
+    batch, groups, *_ = grouped.shape
+    if batch != shape[0] or symbols_in([groups, shape[1]]) or shape[1] % groups:
+        return None
     weights = [s.graph.known(name) for name in norm.input[1:]]
-    if len(s.shape) < 2 or batch != s.shape[0] or s.shape[1] % groups:
-        return None
     if weights != [[1] * groups, [0] * groups]:
         return None
     epsilon = as_typed(attributes(norm).get("epsilon", 1e-5))
@@ -48,7 +51,7 @@ def layer_norm(s: Step) -> Item | None:
 
 def _inverted(s: Step, name: str) -> str:
     """The tensor of which this one is the reciprocal, or nothing."""
-    if (node := _made_by(s, name, "Div")) and number(s.graph, node.input[0]) == 1:
+    if (node := _made_by(s, name, "Div")) and s.number(node.input[0]) == 1:
         return node.input[1]
     return node.input[0] if (node := _made_by(s, name, "Reciprocal")) else ""
 
@@ -64,7 +67,7 @@ def _mean(s: Step, name: str) -> tuple[str, list[int]]:
 
 def _is_square(s: Step, name: str, of: str) -> bool:
     if power := _made_by(s, name, "Pow"):
-        return power.input[0] == of and number(s.graph, power.input[1]) == 2
+        return power.input[0] == of and s.number(power.input[1]) == 2
     return bool(product := _made_by(s, name, "Mul")) and list(product.input) == [of, of]
 
 
@@ -73,15 +76,17 @@ def _normalised(s: Step, deviation: str, divisor: str) -> Item | None:
     if not (total := root and _made_by(s, root.input[0], "Add")):
         return None
     variance, added = sorted(total.input, key=s.graph.constants.__contains__)
-    epsilon, (square, axes) = number(s.graph, added), _mean(s, variance)
+    epsilon, (square, axes) = s.number(added), _mean(s, variance)
     if epsilon is None or not epsilon >= 0 or not axes or not _is_square(s, square, deviation):
         return None
     op, x = "rms_norm", deviation
     difference = _made_by(s, deviation, "Sub")
     if difference and _mean(s, difference.input[1]) == (difference.input[0], axes):
         op, x = "layer_norm", difference.input[0]
-    if x not in s.at_hand or {*map(tuple, map(s.graph.shape, (x, square)))} != {tuple(s.shape)}:
+    if x not in s.at_hand or square not in s.at_hand or len(s.at_hand[x].shape) != s.rank:
         return None
-    b, order = s.builder, [axis for axis in range(len(s.shape)) if axis not in axes] + axes
+    if s.at_hand[x].shape != s.at_hand[square].shape:
+        return None
+    b, order = s.builder, [axis for axis in range(s.rank) if axis not in axes] + axes
     keys = {"op": op, "axis": -len(axes), "epsilon": epsilon}
     return b.permute(b.norm(keys, b.permute(s.at_hand[x], order), None, None), inverse(order))
