@@ -28,11 +28,13 @@ from tunecli.runtime.host import HostTurn, has_host
 from tunecli.runtime.manifest import MODEL, Entry, add_to_manifest, files_of
 from tunecli.runtime.model import Model
 from tunecli.spec.importers.onnx.division import Share
+from tunecli.spec.importers.onnx.protos import subgraphs
 from tunecli.targets.backend import split_target
 from tunecli.tuning.plan import Plan
 
 PASSED = ("ok", "built")
-_WORK_FOR_THREADS = 2e6  # operations, below which the host's threads cost more than they save
+# In operations: below these, the host's threads, and their spinning, cost more than they save.
+_WORK_FOR_THREADS, _WORK_FOR_SPINNING = 2e6, 1e9
 
 
 def require_x86(model: OnnxModel, settings: Settings) -> None:
@@ -139,15 +141,18 @@ def _source(model: OnnxModel, share: Share, folder: Path) -> dict[str, Any]:
 
 def _host_turn(model: OnnxModel, share: Share, folder: Path) -> dict[str, Any]:
     division = model.division
-    known = division.graph.failures.keys().isdisjoint(share.outputs)
     work = sum(map(division.work, share.places))
-    small = known and work < _WORK_FOR_THREADS and not _has_loops(model, share)
-    ends = {"inputs": share.inputs, "outputs": share.outputs, "parallel": not small}
-    return ends | _source(model, share, folder)
-
-
-def _has_loops(model: OnnxModel, share: Share) -> bool:
-    return any(model.division.nodes[at].op_type in ("If", "Loop", "Scan") for at in share.places)
+    if any(subgraphs(division.nodes[at]) for at in share.places):  # whose work is not counted
+        work = math.inf
+    waiting = "spin within a run" if work > _WORK_FOR_SPINNING else "sleep"
+    alone = not model.pieces
+    parallel = (
+        alone or work > _WORK_FOR_THREADS or bool(division.varying.intersection(share.inputs))
+    )
+    threads = {"parallel": parallel, "waiting": "spin" if alone else waiting}
+    return (
+        {"inputs": share.inputs, "outputs": share.outputs} | threads | _source(model, share, folder)
+    )
 
 
 def _native_turn(

@@ -7,6 +7,14 @@ from typing import Any
 
 from tunecli.core.errors import InputError
 
+# How its threads wait for work. Spinning after a run takes the cores that our next turn needs.
+# Within a short run it costs milliseconds whenever a thread wakes on the caller's core.
+_WAITING: dict[str, dict[str, str]] = {
+    "spin": {},
+    "spin within a run": {"session.force_spinning_stop": "1"},
+    "sleep": {"session.intra_op.allow_spinning": "0"},
+}
+
 
 def has_host() -> bool:
     try:
@@ -28,6 +36,7 @@ class HostTurn:
         inputs: Sequence[str],
         outputs: Sequence[str],
         threads: int,
+        waiting: str = "spin within a run",
         seed: int = 0,
     ) -> None:
         if not has_host():
@@ -40,8 +49,8 @@ class HostTurn:
             onnxruntime.set_seed(seed)
         options = onnxruntime.SessionOptions()
         options.intra_op_num_threads, options.log_severity_level = threads, 4
-        # Its threads would otherwise spin on the cores that our next turn needs.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
+        for key, value in _WAITING[waiting].items():
+            options.add_session_config_entry(key, value)
         try:
             self._session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
         except Exception as error:  # its exceptions share no base

@@ -115,7 +115,7 @@ def open_model(folder: Path, name: str, entry: Entry, threads: int) -> Model:
             return native(turn)
         source, names = _mapped(folder, name, turn["source"]), (turn["inputs"], turn["outputs"])
         if "library" not in turn:
-            return HostTurn(source[:], *names, threads if turn["parallel"] else 1)
+            return HostTurn(source[:], *names, threads if turn["parallel"] else 1, turn["waiting"])
         return SizedTurn(lambda: source[:], names, threads, native(turn))
 
     turns = [Turn(turn["inputs"], turn["outputs"], call_of(turn)) for turn in plan["turns"]]
