@@ -232,6 +232,23 @@ def test_a_turn_takes_only_the_sizes_that_it_was_translated_for(tmp_path):
     assert taken == [{"size0": 5}, None, None, None]
 
 
+@pytest.mark.parametrize(
+    ("x", "body", "sizes", "free"),
+    [
+        ("n,c,t", "y = Conv(x, long)", [1, 5, 16384], 2),
+        ("n,5,t", "a = Conv(x, w)  s = Shape<start = 2>(a)  p = Slice(table, first, s, last) "
+         "b = Add(a, p)  y = Conv(b, w)", [1, 5, 256], 2),
+        ("n,5,t", "a = Conv(x, w)  y = Add(a, table)", [1, 5, 256], 1),
+    ],
+)  # fmt: skip
+def test_sizes_are_found_that_suit_the_model(tmp_path, monkeypatch, x, body, sizes, free):
+    monkeypatch.setattr(onnx_model, "_SHARE_FOR_ANY_SIZE", 1)
+    constants = {"long": (2, 5, 400), "w": (5, 5, 1), "table": (1, 5, 256), "last": [2]}
+    subject = opened(tmp_path, model(f"float[{x}] x", "float y", body, first=[0], **constants))
+    assert list(subject.feeds["x"].shape) == sizes
+    assert len(subject.pieces[0].graph.symbols) == free
+
+
 def test_a_model_remembers_the_sizes_that_it_was_tuned_for(tmp_path):
     made = model("float[1,8,t] x", "float y", "y = Conv(x, w)", w=(8, 8, 5))
     tuned = opened(tmp_path, made, "t=77")

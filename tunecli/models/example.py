@@ -20,20 +20,32 @@ class Example:
     """`inputs` has their types. Values that are not `given` are made up."""
 
     def __init__(
-        self, path: Path, proto: Any, inputs: Mapping[str, Any], given: Mapping[str, Any]
+        self,
+        path: Path,
+        proto: Any,
+        inputs: Mapping[str, Any],
+        given: Mapping[str, Any],
+        seed: int = 0,
     ) -> None:
         self._path, self._proto, self.inputs, self._given = path, proto, inputs, given
-        self.graph = Graph(proto, inputs)
+        self._seed, self.graph = seed, Graph(proto, inputs)
         if seen := self._observed():
             self.graph = Graph(proto, inputs, seen)
 
     @cached_property
     def feeds(self) -> dict[str, Any]:
-        return examples.made_up_feeds(self.inputs) | dict(self._given)
+        return examples.made_up_feeds(self.inputs, self._seed) | dict(self._given)
 
     def __str__(self) -> str:
         shapes = (f"{one_line(name)} {list(x.shape)}" for name, x in self.feeds.items())
         return ", ".join(shapes) or "no inputs"
+
+    @property
+    def suits_the_layers(self) -> bool:
+        """False if it is too small to leave some convolution an output."""
+        layers = (node for node in self.graph.nodes if "Conv" in node.op_type)
+        shapes = (self.graph.static_shape(node.output[0]) for node in layers)
+        return not any(0 in shape[2:] for shape in shapes if shape)
 
     def _observed(self) -> dict[str, Any]:
         """The types that only a run can tell, such as those of a length that the graph computes."""

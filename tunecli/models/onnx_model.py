@@ -65,20 +65,33 @@ class OnnxModel:
                 code = asked[name].tensor_type.elem_type
                 asked[name] = helper.make_tensor_type_proto(code, self._tuned[name])
             self._check_sizes(asked)
+            examples.pin_channels(proto, asked)
             self.guessed = any(fixed_shape(kind) is None for kind in asked.values())
-            self.example = Example(path, proto, examples.with_example_sizes(asked), given)
+            self.example = self._first_example(asked, given)
             self.graph, self.feeds = self.example.graph, self.example.feeds
             self._second = self._second_example()
             self.division = self._divided()
+
+    def _first_example(self, asked: dict[str, Any], given: dict[str, Any]) -> Example:
+        usual, *others = examples.first_examples(asked)
+        for inputs in [usual, *others] if self.guessed else ():
+            with contextlib.suppress(InputError):
+                example = Example(self.path, self.proto, inputs, given)
+                if example.suits_the_layers:
+                    return example
+        return Example(self.path, self.proto, usual, given)
 
     def _second_example(self) -> Example | None:
         """One in which the sizes that may vary are others, if the model runs on any such."""
         if not (self.is_dynamic or self.graph.uninferred):
             return None
-        for inputs in examples.other_examples(self.declared, self.example.inputs):
+        declared = files.declared_inputs(self.proto)
+        examples.pin_channels(self.proto, declared)
+        for inputs in examples.other_examples(declared, self.example.inputs):
             with contextlib.suppress(InputError):
-                second = Example(self.path, self.proto, inputs, {})
-                if second.graph.failures.keys() <= self.graph.failures.keys():
+                second = Example(self.path, self.proto, inputs, {}, seed=1)
+                known = second.graph.failures.keys() <= self.graph.failures.keys()
+                if known and second.suits_the_layers:
                     return second
         return None
 
@@ -95,11 +108,12 @@ class OnnxModel:
 
     def examples_to_check(self) -> list[Example]:
         """The second too, if no turn must be compiled for it and it is not large."""
-        second = self._second
-        if not second or not self.takes_any_size:
-            return [self.example]
-        shapes = [second.graph.static_shape(name) or () for name in second.inputs]
-        return [self.example, second][: 1 if sum(map(math.prod, shapes)) > _LARGE_EXAMPLE else 2]
+        if (second := self._second) and self.takes_any_size:
+            shapes = [second.graph.static_shape(name) or () for name in second.inputs]
+            with contextlib.suppress(InputError):  # ONNX Runtime refuses these made-up inputs
+                if sum(map(math.prod, shapes)) <= _LARGE_EXAMPLE and second.expected:
+                    return [self.example, second]
+        return [self.example]
 
     @property
     def takes_any_size(self) -> bool:

@@ -10,11 +10,12 @@ import onnx
 from onnx import helper
 
 from tunecli.core.errors import InputError, suggest
-from tunecli.spec.importers.onnx.protos import declared_shape, fixed_shape
+from tunecli.spec.importers.onnx.protos import attributes, declared_shape, fixed_shape
 
-_TOKENS = 128
-_SIZES_BY_RANK = {2: 16_000, 3: 256, 4: 224}  # of floats: a second of sound, frames, an image
-_OTHER_SIZE = 64
+# Sizes to try for an axis that nobody has given one, by the rank of its tensor: a second of sound,
+# frames, an image, a volume. The second set suits models that need longer or rounder sizes.
+_GUESSES = ({2: 16_000, 3: 256, 4: 224, 5: 64}, {2: 256, 3: 16_384, 4: 256, 5: 128})
+_TOKENS, _OTHER_SIZE = 128, 64
 _STEP = 64  # keeps a size a multiple of any usual network's strides
 
 
@@ -47,32 +48,50 @@ def dtype_of(kind: Any) -> str | None:
     return str(helper.tensor_dtype_to_np_dtype(code))
 
 
-def with_example_sizes(inputs: Mapping[str, Any]) -> dict[str, Any]:
-    """Every size that is still open becomes 1 for a batch, and something usual otherwise."""
-    named: dict[Any, int] = {}
-    found = dict(inputs)
-    for name, kind in inputs.items():
-        if fixed_shape(kind) is not None or (shape := declared_shape(kind)) is None:
-            continue
-        usual = _SIZES_BY_RANK.get(len(shape), _OTHER_SIZE)
-        usual = usual if "float" in (dtype_of(kind) or "") else _TOKENS
-        sizes = []
-        for axis, size in enumerate(shape):
-            if not isinstance(size, int):
-                channels = len(shape) == 4 and "channel" in str(size).lower()
-                guess = 1 if axis == 0 or "batch" in str(size).lower() else 3 if channels else usual
-                size = named.setdefault(size, guess) if size else guess
-            sizes.append(size)
-        found[name] = helper.make_tensor_type_proto(kind.tensor_type.elem_type, sizes)
-    return found
+def pin_channels(model: Any, inputs: Mapping[str, Any]) -> None:
+    """Exporters may call the channels dynamic, though the first convolution fixes them."""
+    weights = {tensor.name: tensor.dims for tensor in model.graph.initializer}
+    for node in model.graph.node:
+        if node.op_type == "Conv" and node.input[0] in inputs and node.input[1] in weights:
+            dims = inputs[node.input[0]].tensor_type.shape.dim
+            if len(dims) > 2 and dims[1].dim_value < 1:
+                dims[1].dim_value = weights[node.input[1]][1] * attributes(node).get("group", 1)
+
+
+def first_examples(inputs: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Types to try, in which every open size is 1 for a batch, and something usual otherwise."""
+    for guesses in _GUESSES:
+        named: dict[Any, int] = {}
+        found = dict(inputs)
+        for name, kind in inputs.items():
+            if (shape := declared_shape(kind)) is None:
+                continue
+            is_float = "float" in (dtype_of(kind) or "")
+            usual = guesses.get(len(shape), _OTHER_SIZE) if is_float else _TOKENS
+            for axis, size in enumerate(shape):
+                if not isinstance(size, int):
+                    guess = 1 if axis == 0 or "batch" in str(size).lower() else usual
+                    guess = 3 if len(shape) == 4 and "channel" in str(size).lower() else guess
+                    shape[axis] = named.setdefault(size, guess) if size else guess
+            found[name] = helper.make_tensor_type_proto(kind.tensor_type.elem_type, shape)
+        yield found
 
 
 def other_examples(
     declared: Mapping[str, Any], first: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
-    """Types with other sizes along the dynamic axes. Each suits more models than the one before:
-    the axes differ unless they have one name; unless they had one size; and those of 1 stay."""
-    for by_name, with_batch in (True, True), (False, True), (False, False):
+    """Types to try, with other sizes along the dynamic axes than `first` has.
+
+    Not every model takes all that it declares, so each asks less of it than the one before.
+    """
+    tried: list[dict[str, Any]] = []
+    for by_name, batch, others in [
+        (True, "grow", "grow"),
+        (False, "grow", "grow"),  # axes of one size may have to stay equal
+        (False, "grow", "halve"),
+        (False, "stay", "grow"),
+        (False, "grow", "stay"),
+    ]:
         sizes: dict[Any, int] = {}
         found = dict(first)
         for name, kind in first.items():
@@ -80,18 +99,20 @@ def other_examples(
                 continue
             own = declared_shape(declared[name]) or [None] * len(shape)
             for axis, (size, label) in enumerate(zip(shape, own, strict=True)):
-                if not isinstance(label, int) and (size > 1 or with_batch):
-                    is_batch = not axis and len(shape) > 1
-                    step = 1 if is_batch or size < 8 else _STEP * (len(sizes) + 1)
-                    group = (label or (name, axis)) if by_name else size
-                    shape[axis] = sizes.setdefault(group, size + step)
+                if not isinstance(label, int):
+                    grown = size + (_STEP * (len(sizes) + 1) if axis and size > 1 else 1)
+                    changes = {"grow": grown, "halve": -(-size // 2), "stay": size}
+                    group = (label or (name, axis)) if by_name else (size, not axis)
+                    shape[axis] = sizes.setdefault(group, changes[others if axis else batch])
             found[name] = helper.make_tensor_type_proto(kind.tensor_type.elem_type, shape)
-        yield found
+        if found not in tried:
+            tried.append(found)
+            yield found
 
 
-def made_up_feeds(inputs: Mapping[str, Any]) -> dict[str, Any]:
+def made_up_feeds(inputs: Mapping[str, Any], seed: int) -> dict[str, Any]:
     """Noise, but 1 for an index, a mask or a setting, and the tokens' number for a length."""
-    rng, feeds = np.random.default_rng(0), {}
+    rng, feeds = np.random.default_rng(seed), {}
     shapes = {name: fixed_shape(kind) for name, kind in inputs.items() if dtype_of(kind)}
     length = next((shape[-1] for shape in shapes.values() if shape and shape[1:]), 1)
     for name, shape in shapes.items():

@@ -199,6 +199,7 @@ def _gather(s: Step) -> Item:
 @_rule("Concat")
 def _concat(s: Step) -> Item:
     empty = [x for x in s.node.input if x in s.graph.constants and s.graph.known(x) == []]
+    empty = [name for name in empty if not s.elements(name)]  # at every size
     items = [s.item(name) for name in s.node.input if name not in empty]
     _require(items, "it has an empty tensor")
     return s.builder.concat(items, s.given["axis"]) if items[1:] else items[0]
