@@ -115,9 +115,8 @@ class DirectPlan(Algorithm):
         depths = [n for n in (512, 256, 128, 64, 32, 16) if n < steps and n * layer.taps >= 64]
         space.knob("depth", [steps, *depths])
         space.couple("span", "depth")
-        space.knob(
-            "parallel", ["pixels", "channels"][: 1 + (columns * layer.groups > 1 < cpu.threads)]
-        )
+        several = columns * layer.groups > 1 and cpu.threads > 1
+        space.knob("parallel", ["pixels", "channels"] if several else ["pixels"])
         space.knob("unroll", [1, 2, 4], 2)
         space.knob("prefetch", ["none", "output", "all"])
         if costs.streams(cpu, layer) and layer.y.spatial[-1] == layer.out_channels:
