@@ -12,7 +12,7 @@ from command_line import run
 from onnx_models import classifier, model, onnx, original, ort
 
 import tunecli
-from tunecli.runtime import turns
+from tunecli.runtime import admission, turns
 
 RNG = np.random.default_rng(0)
 
@@ -108,7 +108,7 @@ def test_other_sizes_are_compiled_once_and_then_left_to_the_host(tmp_path, monke
     made = model("float[3,n] x, float[n,2] z", "float y", "y = MatMul(x, z)")
     onnx.save(made, tmp_path / "product.onnx")
     run(tmp_path, "export", "product.onnx", "--shape", "n=4", "--out", "fast")
-    monkeypatch.setattr(turns, "_EAGER_SIZES", 1)
+    monkeypatch.setattr(admission, "_EAGER_SIZES", 1)
     exported = tunecli.load(tmp_path / "fast")["product"]
     for n, kind in (4, turns.NativeTurn), (5, turns.NativeTurn), (6, turns.HostTurn):
         feeds = {"x": RNG.random((3, n), np.float32), "z": RNG.random((n, 2), np.float32)}

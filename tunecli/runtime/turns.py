@@ -2,7 +2,6 @@
 
 import logging
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
@@ -12,15 +11,14 @@ import numpy as np
 
 from tunecli.core.errors import InputError
 from tunecli.core.sizes import evaluate
+from tunecli.runtime.admission import Admission, refusal
 from tunecli.runtime.host import HostTurn, has_host
 from tunecli.runtime.model import Call
 
 Shapes = tuple[tuple[int, ...], ...]
 
-# So many sizes get kernels at once. After them, only a size that keeps coming back does.
-_EAGER_SIZES, _CALLS_TO_EARN_KERNELS = 8, 8
 _MOST_KEPT_SIZES = 24  # each has its own packed weights
-_MOST_COUNTED_SIZES, _REMEMBERED_SIZES = 10_000, 1024
+_REMEMBERED_SIZES = 1024
 
 
 @dataclass(frozen=True)
@@ -89,7 +87,7 @@ class SizedTurn:
         self.source, (self.inputs, self.outputs) = source, names
         self.threads, self._exported, self._compiling = threads, exported, threading.Lock()
         self._known: dict[Shapes, Call] = {}
-        self._calls: Counter[Shapes] = Counter()
+        self._admission = Admission()
 
     @cached_property
     def host(self) -> HostTurn:
@@ -108,7 +106,8 @@ class SizedTurn:
         with self._compiling:
             if shapes in self._known:
                 return self._known[shapes]
-            if has_host() and not self._has_earned_kernels(shapes):
+            if has_host() and not self._admission.admits(shapes):
+                _say_once(refusal("ONNX Runtime"))
                 return self.host
             try:
                 call = self._compiled(values)
@@ -118,8 +117,7 @@ class SizedTurn:
                 _say_once(f"tunecli leaves new sizes to ONNX Runtime: {error}")
                 call = self.host
             if len(self._known) >= _MOST_KEPT_SIZES:
-                self._calls.pop(oldest := next(iter(self._known)), None)
-                del self._known[oldest]
+                del self._known[next(iter(self._known))]
             self._known[shapes] = call
             return call
 
@@ -129,15 +127,3 @@ class SizedTurn:
         except ImportError as error:
             raise InputError(f"{error}: pip install 'tunecli[onnx]'") from None
         return specialised(self, values)
-
-    def _has_earned_kernels(self, shapes: Shapes) -> bool:
-        if len(self._calls) > _MOST_COUNTED_SIZES:
-            self._calls.clear()
-        self._calls[shapes] += 1
-        if len(self._known) < _EAGER_SIZES or self._calls[shapes] >= _CALLS_TO_EARN_KERNELS:
-            return True
-        _say_once(
-            f"tunecli has built this model for {_EAGER_SIZES} sizes. ONNX Runtime runs any other "
-            f"until it has come {_CALLS_TO_EARN_KERNELS} times"
-        )
-        return False

@@ -7,7 +7,6 @@ writes in place. That graph is translated and compiled when it is first called w
 import sys
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
@@ -22,6 +21,7 @@ from tunecli.graph.graph import Unsupported
 from tunecli.models.choice import best_build
 from tunecli.models.compiler import Compiler
 from tunecli.models.tuning import tune_once
+from tunecli.runtime.admission import Admission, refusal
 from tunecli.torch.assembly import assembled, untouched
 from tunecli.torch.dynamic import Dynamic
 from tunecli.torch.leftovers import explanation, host_share, warn_if_mostly_left
@@ -30,10 +30,7 @@ from tunecli.torch.runner import Runner
 from tunecli.torch.translation import Translation
 from tunecli.torch.whole import keep_whole
 
-# So many shapes get kernels at once. After them, only a shape that keeps coming back does.
-_EAGER_SHAPES, _CALLS_TO_EARN_KERNELS = 8, 8
 _SHARE_FOR_ANY_SIZE = 0.25  # of the work, that is worth giving up so as never to compile again
-_MOST_COUNTED_SHAPES = 10_000
 
 
 def backend(
@@ -135,7 +132,7 @@ class _ByShape:
         self._sizes = [at for at, value in enumerate(examples) if isinstance(value, torch.SymInt)]
         self._functions: dict[tuple[int, ...], Callable[..., Any]] = {}
         self._for_all_sizes: Callable[..., Any] | None = None
-        self._calls: Counter[tuple[int, ...]] = Counter()
+        self._admission = Admission()
         self._compiling, self._warned = threading.Lock(), False
 
     def __call__(self, args: list[Any]) -> Any:
@@ -159,18 +156,11 @@ class _ByShape:
             return self._functions[sizes]
 
     def _has_earned_kernels(self, sizes: tuple[int, ...]) -> bool:
-        if len(self._calls) > _MOST_COUNTED_SHAPES:
-            self._calls.clear()
-        self._calls[sizes] += 1
-        if len(self._functions) < _EAGER_SHAPES or self._calls[sizes] >= _CALLS_TO_EARN_KERNELS:
+        if self._admission.admits(sizes):
             return True
         if not self._warned:
             self._warned = True
-            warnings.warn(
-                f"tunecli has built this model for {_EAGER_SHAPES} shapes. PyTorch runs any other "
-                f"until it has come {_CALLS_TO_EARN_KERNELS} times",
-                stacklevel=2,
-            )
+            warnings.warn(refusal("PyTorch"), stacklevel=2)
         return False
 
     def _values(self, args: list[Any]) -> dict[fx.Node, Any]:
