@@ -1,4 +1,4 @@
-"""The thread pool's native code. `runtime/pool.py` has its memory, and docs/threads.md its aims.
+"""The thread pool's native code. `runtime/pool.py` has its memory, and docs/python.md its aims.
 
 `call` wraps a kernel or a whole model. Each parallel loop inside then comes to `launch`:
 
