@@ -41,6 +41,8 @@ class Repair:
         # Output `phase + phases * turn` along an axis starts at the input `turn * step`.
         self.phases = [w.stride if w.transposed else 1 for w in layer.windows]
         self.steps = [1 if w.transposed else w.stride for w in layer.windows]
+        # Its inputs are read again for each panel, so they should stay in the cache.
+        self.stretch = _STRETCH // 4 if math.prod(self.steps) > 4 else _STRETCH
         self.turns = [layer.batch, *map(ceil_div, layer.out_size, self.phases)]
 
     def reserve(self, frame: Frame) -> None:
@@ -48,7 +50,7 @@ class Repair:
         size = layer.groups * self.panels * layer.taps * layer.in_channels * width
         frame.reserve(region("plain"), "float32", size, "packed")
         frame.reserve(region("zeros"), layer.x.dtype, layer.in_channels, "packed")
-        frame.reserve(region("list"), "int64", _STRETCH * (2 + len(layer.windows)), "private")
+        frame.reserve(region("list"), "int64", self.stretch * (2 + len(layer.windows)), "private")
         frame.reserve(region("totals"), "float32", _ROWS * width, "private")
 
     def weights(self, f: Function, group: Expr, column: Expr, tap: Expr, c: Expr) -> Memory:
@@ -79,7 +81,7 @@ class Repair:
     def run(self, f: Function, everything: Expr) -> None:
         """With `everything`, the fast kernel has not run, and the trusted outputs are due too."""
         layer = self.layer
-        stretches = ceil_div(math.prod(self.turns), _STRETCH)
+        stretches = ceil_div(math.prod(self.turns), self.stretch)
         extents = [layer.groups, stretches, *self.phases]
         slices = min(self.panels, ceil_div(_ENOUGH_ITEMS, usual(math.prod(extents))))
         pieces = f.pieces_for(layer.flops / (2 * FMAS_PER_CYCLE * self.lanes))
@@ -111,8 +113,8 @@ class Repair:
         """List a stretch's doubted outputs, and give their count. Finish its empty ones."""
         layer, count, length = self.layer, f.variable(0, "count"), self.turns[-1]
         grid = [layer.batch, layer.groups, *layer.out_size]
-        first = f.let(stretch * _STRETCH)
-        last = f.let(f.min(first + _STRETCH, math.prod(self.turns)))
+        first = f.let(stretch * self.stretch)
+        last = f.let(f.min(first + self.stretch, math.prod(self.turns)))
         with f.loop(f.div(first, length), f.div(last + length - 1, length)) as line:
             n, *outer = f.unravel(line, self.turns[:-1])
             with f.loop(f.max(first - line * length, 0), f.min(last - line * length, length)) as w:
