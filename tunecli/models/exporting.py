@@ -3,25 +3,23 @@
 import logging
 import math
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any, cast
 
 from tunecli.core.errors import InputError
-from tunecli.core.machine import Cpu, Target
+from tunecli.core.machine import Cpu
 from tunecli.core.outputs import write_whole
-from tunecli.core.records import Candidate, Outcome
+from tunecli.core.records import Candidate
 from tunecli.core.results import Result
 from tunecli.core.settings import Settings
-from tunecli.measure import trial
 from tunecli.models.agreement import AGREEMENT, distance
 from tunecli.models.cache import digest
 from tunecli.models.choice import best_choice
-from tunecli.models.compiler import Compiler, with_progress
+from tunecli.models.compiler import Compiler
 from tunecli.models.example import serialised
-from tunecli.models.linking import Wish
+from tunecli.models.node_checks import check_nodes
 from tunecli.models.onnx_model import OnnxModel
 from tunecli.runtime import model_files
 from tunecli.runtime.host import HostTurn, has_host
@@ -30,7 +28,6 @@ from tunecli.runtime.model import Model
 from tunecli.spec.importers.onnx.division import Share
 from tunecli.spec.importers.onnx.protos import subgraphs
 from tunecli.targets.backend import split_target
-from tunecli.tuning.plan import Plan
 
 PASSED = ("ok", "built")
 # In operations: below these, the host's threads, and their spinning, cost more than they save.
@@ -64,8 +61,10 @@ def _written(model: OnnxModel, compiler: Compiler, folder: Path) -> tuple[Result
     choices = [best_choice(compiler, piece.graph, piece.sources) for piece in pieces]
     result = Result(name=model.name, op=MODEL, status="built", key=model.key, cache="warm")
     result.flops, result.tuned = sum(node.op.flops() for node in nodes), any(choices)
-    if failure := _check_nodes(model, compiler, choices):
-        return result.model_copy(update=failure), None
+    if cpu.runnable and (failure := check_nodes(compiler, [p.graph for p in pieces], choices)):
+        result.status, result.error = failure.outcome.status, failure.outcome.error
+        result.message = f"its node {failure.node!r}: {failure.outcome.message}"
+        return result, None
     chosen = iter(choices)
     plan: dict[str, Any] = {
         "inputs": [asdict(port) for port in model.input_ports],
@@ -90,48 +89,6 @@ def _written(model: OnnxModel, compiler: Compiler, folder: Path) -> tuple[Result
         )
     told = {"tuned": result.tuned, "error": result.error}
     return result, entry | told if result.status in PASSED else None
-
-
-def _check_nodes(
-    model: OnnxModel, compiler: Compiler, choices: Sequence[dict[str, Candidate]]
-) -> dict[str, Any] | None:
-    """Each against its reference. Where one fails and a default passes, that is chosen instead."""
-    wishes = [
-        (chosen, Wish(workload, chosen.get(workload.key)))
-        for piece, chosen in zip(model.pieces, choices, strict=True)
-        for workload in piece.graph.workloads()
-    ]
-    cache = compiler.cache
-    found = {wish.key: cache.read(f"{wish.key}_verdict") for _, wish in wishes}
-    missing = list({wish.key: wish for _, wish in wishes if not found[wish.key]}.values())
-    check = partial(_first_that_passes, compiler.pool.target, compiler.settings)
-    done = compiler.pool.map(check, missing)
-    done = with_progress(done, len(missing), "checking") if missing else done
-    for wish, (stand_in, outcome) in zip(missing, list(done), strict=True):
-        if outcome.status not in PASSED:
-            message = f"its node {wish.workload.name!r}: {outcome.message}"
-            return {"status": outcome.status, "message": message, "error": outcome.error}
-        verdict = {"stand_in": stand_in and asdict(stand_in)}
-        found[wish.key] = cache.write(f"{wish.key}_verdict", verdict)
-    for chosen, wish in wishes:
-        if stand_in := (found[wish.key] or {})["stand_in"]:
-            chosen[wish.workload.key] = Candidate(**stand_in)
-    return None
-
-
-def _first_that_passes(
-    cpu: Target, settings: Settings, wish: Wish
-) -> tuple[Candidate | None, Outcome]:
-    """In a worker. No candidate is given if the wish's own passes."""
-    plan = Plan(wish.workload, cpu, settings)
-    own = wish.candidate or plan.defaults[0]
-    for candidate in dict.fromkeys([own, *plan.defaults]):
-        outcome = trial.build(plan.job, candidate)
-        if outcome.status == "built" and cpu.runnable:
-            outcome = trial.measure(plan.job, candidate, 0, None)
-        if outcome.status in PASSED:
-            break
-    return None if candidate == own else candidate, outcome
 
 
 def _source(model: OnnxModel, share: Share, folder: Path) -> dict[str, Any]:
