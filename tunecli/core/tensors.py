@@ -125,7 +125,9 @@ class Signature:
         """The freed sizes, from the inputs' shapes by name. One that none gives is as tuned."""
         if not (freed := self.freed):
             return {}
-        symbols, sizes, sources = {s.name: s for s in freed.symbols}, {}, {}
+        symbols = {symbol.name: symbol for symbol in freed.symbols}
+        sizes: dict[str, Extent] = {}
+        sources: dict[str, str] = {}  # the input that first gave each size
         for tensor, texts in zip(self.inputs, freed.shapes, strict=False):
             if (shape := shapes.get(name := tensor.name)) is None:
                 continue

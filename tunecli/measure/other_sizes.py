@@ -64,7 +64,8 @@ def sized_cases(op: Op, tuned_inputs: Arrays) -> list[SizedCase]:
     """With the constants of `tuned_inputs`."""
     if not isinstance(op, Freeable) or not op.symbols:
         return []
-    rng, cases = np.random.default_rng(1), []
+    rng = np.random.default_rng(1)
+    cases: list[SizedCase] = []
     constants = {t.name: tuned_inputs[t.name] for t in op.inputs() if t.constant}
     for sizes in trial_sizes(op):
         sized = op.at(sizes)

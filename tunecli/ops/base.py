@@ -6,14 +6,16 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict
 
 from tunecli.core.sizes import Symbol
 from tunecli.core.tensors import Tensor, is_integer, numpy_dtype
-from tunecli.ops.formula import Formula
+
+if TYPE_CHECKING:  # the search imports this file, and must not reach TVM
+    from tunecli.ops.formula import Formula
 
 Arrays = dict[str, np.ndarray]
 Picks = Sequence[np.ndarray]  # for each axis of the output, the indices to compute
@@ -92,10 +94,9 @@ class Op(BaseModel):
         """The same with symbolic sizes along those axes: for its shapes, and for templates."""
         return self
 
-    def formulas(self) -> list[Formula]:
+    def formulas(self) -> list["Formula"]:
         """Those that it computes, such as its epilogue."""
-        found = (getattr(self, name, None) for name in ("tail", "expression"))
-        return [formula for formula in found if isinstance(formula, Formula)]
+        return []
 
     def default_tolerance(self) -> float:
         return max(_TOLERANCES.get(tensor.dtype, 0.0) for tensor in self.outputs())

@@ -155,7 +155,7 @@ def _solved(node: Formula, coefficients: Sequence[float]) -> Formula | None:
     for u in reversed(node.parts):
         if u.value is not None or (found := _polynomial(node, u)) is None:
             continue
-        if len(found) == len(coefficients) and all(map(_close, found.coef, coefficients)):
+        if len(found) == len(coefficients) and all(map(_close, found.coef.tolist(), coefficients)):
             return u
     return None
 

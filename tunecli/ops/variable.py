@@ -4,7 +4,7 @@ import bisect
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, cast
 
 from pydantic import BeforeValidator, Field, WithJsonSchema, model_validator
 
@@ -18,8 +18,7 @@ def _axes(value: Any) -> Any:
         text = value.strip("()[] ")
         value = list(text) if text.isalpha() else text.replace(",", " ").split()
     items = value if isinstance(value, list | tuple) else [value]
-    # YAML 1.1 reads a bare N as false.
-    words = ["N" if item is False else str(item).strip().upper() for item in items]
+    words = [str(item).strip().upper() for item in items]
     return [int(word) if word.removeprefix("-").isdecimal() else word for word in words]
 
 
@@ -87,7 +86,7 @@ class Freeable(Op):
     def unchecked(self, changed: Mapping[str, Any]) -> Self:
         """A copy with other fields, which may be symbolic."""
         fields = {name: getattr(self, name) for name in type(self).model_fields}
-        return self.model_construct(**fields | dict(changed))
+        return cast(Self, self.model_construct(**fields | dict(changed)))
 
     def _settle_letters(self, layout: str) -> None:
         allowed = layout.replace("C", "")

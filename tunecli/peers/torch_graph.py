@@ -82,7 +82,7 @@ def finisher(epilogue: Formula, residual: Any, like: Any) -> Step:
 def _post_op(epilogue: Formula) -> tuple[tuple[str, list[float], str], Formula]:
     """What oneDNN can fuse of the epilogue, and the rest of it."""
     for part in epilogue.parts:
-        numbers = [arg.value for arg in part.args[1:]]
+        numbers: list[Any] = [arg.value for arg in part.args[1:]]
         rest = epilogue.replaced(part, Formula.name("fused"))
         if part.kind in _POST_OPS and part.args[0] == X and None not in numbers:
             name, fixed, algorithm = _POST_OPS[part.kind]

@@ -65,6 +65,13 @@ class View:
     spatial: tuple[int, ...] = ()
     ring: int = 0  # if set, only so many rows of the first spatial axis are kept, in rotation
 
+    @property
+    def tuned(self) -> "View":
+        outer, group, channel, *spatial = map(
+            usual, (self.outer, self.group, self.channel, *self.spatial)
+        )
+        return replace(self, outer=outer, group=group, channel=channel, spatial=tuple(spatial))
+
     def pitched(self, pitch: int | None) -> "View":
         """Of an image with its channels last, with `pitch` elements between its pixels if given."""
         if not pitch:
@@ -109,15 +116,7 @@ class Layer:
     def tuned(self) -> "Layer":
         """At the size that a variable kernel is tuned for."""
         views: dict[str, Any] = {
-            role: View(
-                v.name,
-                v.dtype,
-                *map(usual, (v.outer, v.group, v.channel)),
-                tuple(map(usual, v.spatial)),
-                v.ring,
-            )
-            for role, v in vars(self).items()
-            if isinstance(v, View)
+            role: view.tuned for role, view in vars(self).items() if isinstance(view, View)
         }
         windows = tuple(window.tuned for window in self.windows)
         return replace(self, batch=usual(self.batch), windows=windows, **views)

@@ -12,6 +12,7 @@ from tunecli.core.sizes import Extent
 from tunecli.core.tensors import is_integer, numpy_dtype
 from tunecli.ops.base import Arrays, KeyProblem, random_array
 from tunecli.ops.fields import FormulaText, check_formula
+from tunecli.ops.formula import Formula
 from tunecli.ops.formula_doubts import FRAGILE, with_doubts
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.tensor.several import Several, Shapes
@@ -67,6 +68,9 @@ class Expression(Several):
             )
 
         return {"shapes": tuple(map(resized, self.shapes))}
+
+    def formulas(self) -> list[Formula]:
+        return [self.expression]
 
     def flops(self) -> int:
         return max(1, self.expression.cost) * self.outputs()[0].size

@@ -44,6 +44,9 @@ class Norm(Shaped):
         """From the normalised value `x` to the output."""
         return self.epilogue or X
 
+    def formulas(self) -> list[Formula]:
+        return [self.tail]
+
     def with_epilogue(self, formula: Formula | str) -> Self:
         """The same operator with this `tail` instead of its own."""
         return self.model_validate(self.spelled_out() | {"epilogue": formula})

@@ -93,7 +93,8 @@ class Slice(Strided):
         for axis in map(int, self.variable or ()):  # as given, since -1 depends on the size
             start, stop, step = ((*values[axis:], None)[0] for values in given.values())
             backwards = (step or 1) < 0
-            if None not in (start, stop) and (start < 0) != backwards and (stop < 0) == backwards:
+            # Counted from opposite ends, a start that follows the size overtakes a stop that stays.
+            if start is not None and stop is not None and (start < 0) != backwards == (stop < 0):
                 raise KeyProblem("variable", f"the slice of axis {axis} is empty at large sizes")
             start = None if start == -backwards else start
             for values, value in zip(settled.values(), (start, stop, step or 1), strict=True):

@@ -103,10 +103,9 @@ class Join(Stream):
                 wide = power_of_two(min(length, most)) if isinstance(length, int) else most
                 for fits in f.branches(length >= wide):
                     tile = wide if fits else 1
-                    bounds = (
-                        f.div((piece + n) * ceil_div(length, tile), self.pieces) for n in (0, 1)
-                    )
-                    with tile_loop(f, *bounds, length, tile) as at:
+                    count = ceil_div(length, tile)
+                    first, last = (f.div((piece + n) * count, self.pieces) for n in (0, 1))
+                    with tile_loop(f, first, last, length, tile) as at:
                         value = f.load_raw(x, row * length + at, tile)
                         f.store_raw(out, row * self.total + start + at, value)
 
