@@ -2,7 +2,7 @@
 
 from unittest import mock
 
-from torch_checks import F, assert_same, nn, torch
+from torch_checks import Block, F, X, assert_same, compiled, made, nn, torch
 
 from tunecli.models.compiler import Compiler
 
@@ -51,4 +51,14 @@ def test_pictures_of_every_size():
     with mock.patch.object(Compiler, "build") as build:
         for shape in (2, 3, 5, 7), (3, 3, 37, 9):
             assert_same(model, fast, torch.randn(shape), calls=2)
+    assert not build.called
+
+
+def test_a_counter_is_no_size():
+    model = made(Block)
+    fast = compiled(model)
+    assert_same(model, fast, X, 2)
+    assert_same(model, fast, X, 3)
+    with mock.patch.object(Compiler, "build") as build:
+        assert_same(model, fast, X, -7)
     assert not build.called

@@ -141,7 +141,8 @@ class Builder:
     def along_axes(self, op: str, x: Item, per_axis: Keys, **keys: Any) -> Value:
         """An operator on x as it lies in memory. `per_axis` has the keys with a value for each of
         x's axes; the key `axis` or `axes` names some of them."""
-        order = _order(x)
+        if not (order := _order(x)):
+            raise Unsupported("its input is a single number")
         if "axis" in keys and symbols_in(x.shape):  # only the axes before it may vary
             order.sort(key=lambda axis: axis == keys["axis"] % len(x.shape))
         keys |= {key: [values[axis] for axis in order] for key, values in per_axis.items()}

@@ -51,7 +51,7 @@ def compile_traced(
     if not layers and not any(map(_is_weight, example_inputs)):  # some lines between graph breaks
         return traced.forward
     if reason := _why_untouched(layers):
-        warnings.warn(f"tunecli leaves this model to PyTorch: {reason}", stacklevel=2)
+        _warn_of_leaving(reason)
         return traced.forward
     keep_whole(traced)
     trained = [_needs_gradients(x) for x in example_inputs]
@@ -84,6 +84,10 @@ def _on_plain_tensors(function: Callable[..., Any], example_inputs: Sequence[Any
         )
 
     return call if places else function
+
+
+def _warn_of_leaving(reason: str) -> None:
+    warnings.warn(f"tunecli leaves this model to PyTorch: {reason}", stacklevel=3)
 
 
 def _needs_gradients(value: Any) -> bool:
@@ -176,6 +180,7 @@ class _ByShape:
     def _compiled(self, args: list[Any], options: Options) -> Callable[..., Any]:
         module = self._module
         if any(_depends_on_data(node) for node in module.graph.nodes):
+            _warn_of_leaving("some of its sizes depend on the data")
             return self._in_pytorch
         translation = Translation(module.graph, self._values(args), self._weights, self._trained)
         if self._sizes and not self._functions and translation.device.type == "cpu":
@@ -191,7 +196,7 @@ class _ByShape:
             _build([*runners.values()], dict(zip(self._placeholders, args, strict=True)), options)
             function = assembled(module, translation, lambda piece: runners[id(piece)])
         function = function or self._in_pytorch
-        if translation.size_nodes:
+        if translation.dynamic:
             self._for_all_sizes = function
         return function
 

@@ -1,5 +1,6 @@
 """An ATen graph as turns of the host and graphs of ours."""
 
+import contextlib
 import operator
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -82,7 +83,7 @@ class Translation:
 
         Of the placeholders, the `trained` ones need gradients.
         """
-        self._dynamic, self.size_nodes = dynamic, dynamic.nodes if dynamic else {}
+        self.dynamic, self.size_nodes = dynamic, dynamic.nodes if dynamic else {}
         self.numbers: dict[fx.Node, Extent] = {}  # the nodes that are whole numbers, such as sizes
         self.values, self.left = values, dict[fx.Node, str]()  # why the host computes a node
         self.device = _device_of(values[node] for node in graph.find_nodes(op="placeholder"))
@@ -91,7 +92,8 @@ class Translation:
         self.working: list[fx.Node] = []  # all that is neither a view, a constant nor a number
         for node in graph.nodes:
             if node.op != "output" and isinstance(values[node], int):
-                self.numbers[node] = self._number(node)
+                with contextlib.suppress(Unsupported):  # then the host computes it at each call
+                    self.numbers[node] = self._number(node)
             if node.op == "get_attr" or isinstance(self.numbers.get(node), int):
                 self._constants.add(node)
             elif node in self.numbers:
@@ -122,21 +124,21 @@ class Translation:
         return [turn for turn in self.turns if isinstance(turn, Piece)]
 
     def _number(self, node: fx.Node) -> Extent:
-        if not self._dynamic:
+        if not self.dynamic:
             return self.values[node]
         if not isinstance(node.meta["val"], int | torch.SymInt):
             raise Unsupported("it compares sizes at each call")
-        return self._dynamic.extents([node.meta["val"]])[0]
+        return self.dynamic.extents([node.meta["val"]])[0]
 
     def _shape(self, node: fx.Node) -> tuple[Extent, ...]:
         """Of its first result."""
-        if self._dynamic:
-            return self._dynamic.extents(_first(node.meta["val"]).shape)
+        if self.dynamic:
+            return self.dynamic.extents(_first(node.meta["val"]).shape)
         return tuple(_first(self.values[node]).shape)
 
     def _layout(self, node: fx.Node) -> tuple[tuple[Extent, ...], ...]:
-        if self._dynamic:
-            return self._shape(node), self._dynamic.extents(node.meta["val"].stride())
+        if self.dynamic:
+            return self._shape(node), self.dynamic.extents(node.meta["val"].stride())
         return self._shape(node), self.values[node].stride()
 
     def _classify(self, node: fx.Node) -> bool:
@@ -178,11 +180,11 @@ class Translation:
         several = isinstance(result, list | tuple) and not _is_view(node)
         if several and any(user.args[1:] != (0,) and user.users for user in node.users):
             raise Unsupported("more than its first result is needed")
-        for each in [_first(result), *(self.values[source] for source in node.all_input_nodes)]:
-            if isinstance(each, torch.Tensor):
-                _check(each, self.device)
-            elif not isinstance(each, int):
-                raise Unsupported("it takes a number that is computed at each call")
+        sources = [source for source in node.all_input_nodes if source not in self.numbers]
+        for each in [_first(result), *map(self.values.__getitem__, sources)]:
+            if not isinstance(each, torch.Tensor):
+                raise Unsupported("it works on a number that changes from call to call")
+            _check(each, self.device)
         dense = dense_strides(_first(result).shape, memory_order(_first(result)))
         if not _is_view(node) and _strides(_first(result)) != dense:
             raise Unsupported("its result is not dense")
