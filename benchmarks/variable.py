@@ -25,7 +25,7 @@ from tunecli.spec.workloads import load_workloads
 from tunecli.targets.backend import describe
 from tunecli.tuning.plan import Plan
 
-FACTORS = 0.1, 0.3, 1, 3, 10  # of the input's elements
+FACTORS = 0.1, 0.3, 1, 10  # of the input's elements
 ROUNDS, ROUND_S = 9, 0.003
 
 

@@ -59,7 +59,8 @@ class Freeable(Op):
         """Sizes for about so many times the elements. The batch changes only if no other can."""
         symbols = [symbol for symbol in self.symbols if symbol.name != "N"] or self.symbols
         each = factor ** (1 / len(symbols))
-        return {symbol.name: max(symbol.least, round(symbol.usual * each)) for symbol in symbols}
+        changed = {s.name: max(s.least, round(s.usual * each)) for s in symbols}
+        return self.tuned_sizes() | changed
 
     def works_at(self, name: str, size: int) -> bool:
         """If it does, it works at any larger size too."""

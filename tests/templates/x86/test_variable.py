@@ -18,6 +18,7 @@ from tunecli.measure.uneven import uneven_case
 from tunecli.runtime.kernel import Kernel
 from tunecli.spec.workloads import workload_from
 from tunecli.targets.backend import describe
+from tunecli.targets.x86 import backend
 from tunecli.templates import templates
 
 CONV = "conv1d, layout: NWC, input: [1, 20, 4], out_channels: 8, kernel: 3"
@@ -155,6 +156,23 @@ def test_an_export_takes_any_size_and_names_one_that_cannot_work(tmp_path):
         conv(x, residual[:1])
     with pytest.raises(ValueError, match=r"residual has shape .* takes \(3, 999, 8\)"):
         conv(x, residual[:, 1:])
+
+
+def test_a_kernel_holds_a_second_plan_where_the_tuned_one_would_be_mostly_empty():
+    text = "conv1d, layout: NWC, input: [1, 140, 16], out_channels: 16, kernel: 3, padding: 1"
+    op, target, template = (
+        operator(f"op: {text}, variable: W"),
+        cpu(),
+        templates("x86")["x86.winograd"],
+    )
+    config = template.space(op, target, 7e-6).default | {"tile_w": 10, "rows": 12, "vectors": 1}
+    program = template.build(op, target, config)
+    assert (
+        program.signature.packed_bytes
+        > template.build(op.at({}), target, config).signature.packed_bytes
+    )
+    kernel = backend.kernel(backend.compile(program, target), target)
+    assert_right_at_every_size(op, [("two plans", kernel)])
 
 
 def test_scratch_follows_the_size():

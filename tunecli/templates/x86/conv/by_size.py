@@ -3,7 +3,7 @@
 Winograd's tiles that suit 56 × 56 pixels are mostly empty on 18 × 18, and a plan for few tiles
 shares out the channels where a large image should share out the pixels. So where the estimate says
 that the tuned config loses much at such a size, the kernel also holds that size's default config,
-and each call takes the better one.
+and each call takes the one whose busiest thread should finish first.
 """
 
 import math
@@ -13,18 +13,19 @@ from functools import lru_cache
 from typing import Any
 
 from tunecli.core.machine import Cpu
-from tunecli.core.sizes import Extent
+from tunecli.core.sizes import Extent, evaluate, usual
 from tunecli.core.space import Config, NoValidConfig
 from tunecli.ops.conv.layer import Layer
 from tunecli.ops.variable import Freeable
 from tunecli.templates.step import Step
+from tunecli.templates.tir import ceil_div
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.pieces import Grid
 
 ALLOWED_ERROR = "allowed_error"  # a knob of one value: the tolerance, for the other configs
 
-# Multiples of the tuned number of pixels. The first is planned for; the choice may change at any.
-_SMALLER, _LARGER = (0.1, 0.2, 0.35, 0.6), (10, 5, 3, 1.7)
+_FAR = {"small": 0.1, "large": 10}  # multiples of the tuned number of pixels
 _WORTHWHILE = 1.15  # the tuned config's estimate over the other's
 _AMPLE_MS = 0.25  # a config tuned for a longer call suits any larger one
 
@@ -42,6 +43,14 @@ def _default(algorithm: Any, layer: Layer, cpu: Cpu, tolerance: float) -> Config
     return space.default if space and not space.unmet else None
 
 
+def _rounds(step: Any) -> Extent:
+    """The items of work for the busiest thread, which grow in steps as the size does."""
+    threads, grid = step.cpu.threads, step.grid
+    if isinstance(grid, Grid):
+        return ceil_div(grid.pixels.items, grid.cuts(threads).pixel_homes)
+    return ceil_div(math.prod(grid), threads)
+
+
 def planned_by_size(
     algorithm: Any, op: Freeable, layer_of: Callable[[Any], Layer], cpu: Cpu, config: Config
 ) -> Step:
@@ -50,35 +59,36 @@ def planned_by_size(
     def at(factor: float) -> Layer:
         return layer_of(op.tuned_for(op.scaled(factor)))
 
-    def estimate_ms(layer: Layer, own: Config) -> float:
+    def estimate_ms(own: Config, factor: float) -> float:
         launch_ms = costs.in_ms(cpu, cpu.profile.launch)
-        return algorithm(layer, cpu, own).model()["estimate_ms"] - launch_ms
+        return algorithm(at(factor), cpu, own).model()["estimate_ms"] - launch_ms
 
-    tuned, others = layer_of(op.freed()), []
-    tuned_ms = estimate_ms(at(1), config)
-    for name, factors in ("small", _SMALLER), ("large", _LARGER):
-        far = at(factors[0])
-        far_ms, share = estimate_ms(far, config), _pixels(far) / _pixels(at(1))
+    def time_ns(step: Any, factor: float) -> Extent:
+        """A straight line in its rounds, through the estimates at this size and the tuned one."""
+        rounds = _rounds(step)
+        near, far = (evaluate(str(rounds), op.scaled(n)) for n in (1, factor))
+        near_ns, far_ns = (1e6 * estimate_ms(step.config, n) for n in (1, factor))
+        each_ns = (far_ns - near_ns) / (far - near) if far != near else near_ns / near
+        return (rounds - near) * round(each_ns) + round(near_ns)
+
+    tuned, others = algorithm(layer_of(op.freed()), cpu, config), []
+    tuned_ms, pixels = estimate_ms(config, 1), _pixels(tuned.layer)
+    for name, factor in _FAR.items():
+        far_ms, share = estimate_ms(config, factor), _pixels(at(factor)) / usual(pixels)
         suspect = far_ms > _WORTHWHILE * share * tuned_ms if share < 1 else tuned_ms < _AMPLE_MS
-        other = suspect and share != 1 and _default(algorithm, far, cpu, config[ALLOWED_ERROR])
-        if not other or far_ms < _WORTHWHILE * estimate_ms(far, other):
+        if share == 1 or not suspect:
             continue
-        limit = _pixels(far)
-        for factor, next_factor in zip(factors, [*factors[1:], 1], strict=True):
-            if estimate_ms(at(factor), other) >= estimate_ms(at(factor), config):
-                break
-            limit = math.isqrt(_pixels(at(factor)) * _pixels(at(next_factor)))
-        layer = replace(layer_of(op.tuned_for(op.scaled(factors[0])).freed()), variant=name)
-        pixels = _pixels(tuned)
-        others.append(
-            (pixels <= limit if share < 1 else pixels > limit, algorithm(layer, cpu, other))
-        )
-    step = algorithm(tuned, cpu, config)
-    return _Choice(others, step) if others else step
+        other = _default(algorithm, at(factor), cpu, config[ALLOWED_ERROR])
+        if other and far_ms > _WORTHWHILE * estimate_ms(other, factor):
+            layer = layer_of(op.tuned_for(op.scaled(factor)).freed())
+            step = algorithm(replace(layer, variant=name), cpu, other)
+            side = pixels < usual(pixels) if share < 1 else pixels > usual(pixels)
+            others.append(((side, time_ns(step, factor) < time_ns(tuned, factor)), step))
+    return _Choice(others, tuned) if others else tuned
 
 
 class _Choice(Step):
-    """The first step whose condition holds, or else the last."""
+    """The first step whose conditions hold, or else the last."""
 
     def __init__(self, options: Sequence[tuple[Any, Step]], otherwise: Step) -> None:
         self.options, self.otherwise = options, otherwise
@@ -88,8 +98,8 @@ class _Choice(Step):
         if first == len(self.options):
             yield self.otherwise
             return
-        condition, step = self.options[first]
-        for holds in f.branches(condition):
+        conditions, step = self.options[first]
+        for holds in f.branches(f.all(*conditions)):
             yield from [step] if holds else self._chosen(f, first + 1)
 
     def reserve(self, frame: Frame) -> None:
