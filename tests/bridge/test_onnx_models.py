@@ -169,7 +169,6 @@ def test_tune_then_bench_beside_the_peers_and_a_baseline(home):
         (["text.onnx"], "text.onnx is not an ONNX model"),
         (["net.onnx", "--shape", "x=2x3x16x16"], "cannot be [2, 3, 16, 16]"),
         (["net.onnx", "--inputs", "text.onnx"], "is no .npz file"),
-        (["net.onnx", "--target", "cuda:sm_90"], "whole models run on x86 only"),
         (["small.yaml", "--shape", "x=1"], "are for ONNX models"),
     ],
 )

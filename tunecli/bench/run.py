@@ -48,7 +48,13 @@ def bench(
     models: Sequence["OnnxModel"] = (),
 ) -> Results:
     """Our kernels run in so many `processes`, and each peer in one of its own."""
-    peers = choose_peers(against, split_target(settings.target)[0])
+    kind, _ = split_target(settings.target)
+    if models and kind != "x86":
+        raise InputError(
+            f"{models[0].path}: `bench` times whole models on x86 only. `tunecli import` gives "
+            "its layers as workloads for a GPU"
+        )
+    peers = choose_peers(against, kind)
     if models and PEERS["openvino"] in peers:
         peers.append(OPENVINO_DEFAULT)
     with Arena() as arena, tempfile.TemporaryDirectory(prefix="tunecli-") as folder:

@@ -136,7 +136,7 @@ def resolve(
     if not paths and (shapes or feeds_file):
         raise InputError("--shape and --inputs are for ONNX models, and no SPEC is one")
     found = load_workloads(files) if specs else logged_workloads(settings.log)
-    models = _open_models(paths, shapes, feeds_file, settings.log) if paths else []
+    models = _open_models(paths, shapes, feeds_file, settings) if paths else []
     for model in models:
         if model.name in [workload.name for workload in found]:
             raise InputError(f"a workload has the name of {model.path}, {model.name!r}: rename one")
@@ -148,13 +148,14 @@ def resolve(
 
 
 def _open_models(
-    paths: Sequence[Path], shapes: Sequence[str], feeds_file: Path | None, log: Path
+    paths: Sequence[Path], shapes: Sequence[str], feeds_file: Path | None, settings: "Settings"
 ) -> list["OnnxModel"]:
     try:
         from tunecli.models.onnx_model import open_models
     except ImportError:
         raise InputError("reading ONNX needs an extra: pip install 'tunecli[onnx]'") from None
-    return open_models(paths, shapes, feeds_file, log)
+    on_gpu = settings.target.lower().startswith("cuda")
+    return open_models(paths, shapes, feeds_file, settings.log, any_size=not on_gpu)
 
 
 def warn_of_guessed_sizes(models: Sequence["OnnxModel"]) -> None:

@@ -32,7 +32,7 @@ def check(
 ) -> Results:
     """The default and `trials` random candidates of each template that applies.
 
-    Then, on x86, each model as `export` would write it.
+    Then each model as `export` would write it.
     """
     with open_pool(settings) as pool:
         plans = [Plan(workload, pool.target, settings) for workload in workloads]
@@ -40,7 +40,7 @@ def check(
         for plan in plans:
             results.append(_check_one(plan, pool, trials, settings.seed))
             tell(results[-1])
-    if models and pool.target.kind == "x86":
+    if models:
         with tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
             for result in export_models(models, settings, Path(folder)).results:
                 results.append(result)

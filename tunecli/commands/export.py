@@ -55,10 +55,8 @@ def export(
 
 def export_models(models: Sequence["OnnxModel"], settings: Settings, folder: Path) -> Results:
     """Each is checked first. Of one that fails, nothing stays in the folder."""
-    from tunecli.models.exporting import export_model, require_x86
+    from tunecli.models.exporting import export_model
 
-    for model in models:
-        require_x86(model, settings)
     with Compiler(settings) as compiler:
         results = [export_model(model, compiler, folder) for model in models]
         return new_results(compiler.pool.target, settings, results)

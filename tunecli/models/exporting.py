@@ -6,14 +6,12 @@ import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from tunecli.core.errors import InputError
 from tunecli.core.machine import Cpu
 from tunecli.core.outputs import write_whole
 from tunecli.core.records import Candidate
 from tunecli.core.results import Result
-from tunecli.core.settings import Settings
 from tunecli.models.agreement import AGREEMENT, distance
 from tunecli.models.cache import digest
 from tunecli.models.choice import best_choice
@@ -27,19 +25,10 @@ from tunecli.runtime.manifest import MODEL, Entry, add_to_manifest, files_of
 from tunecli.runtime.model import Model
 from tunecli.spec.importers.onnx.division import Share
 from tunecli.spec.importers.onnx.protos import subgraphs
-from tunecli.targets.backend import split_target
 
 PASSED = ("ok", "built")
 # In operations: below these, the host's threads, and their spinning, cost more than they save.
 _WORK_FOR_THREADS, _WORK_FOR_SPINNING = 2e6, 1e9
-
-
-def require_x86(model: OnnxModel, settings: Settings) -> None:
-    if split_target(settings.target)[0] != "x86":
-        raise InputError(
-            f"{model.path}: whole models run on x86 only. `tunecli import` gives its layers "
-            "as workloads for a GPU"
-        )
 
 
 def export_model(model: OnnxModel, compiler: Compiler, folder: Path) -> Result:
@@ -56,7 +45,7 @@ def export_model(model: OnnxModel, compiler: Compiler, folder: Path) -> Result:
 def _written(model: OnnxModel, compiler: Compiler, folder: Path) -> tuple[Result, Entry | None]:
     """No entry unless it passed."""
     model.warn_if_mostly_left()
-    cpu, pieces = cast(Cpu, compiler.pool.target), model.pieces
+    target, pieces = compiler.pool.target, model.pieces
     nodes = [node for piece in pieces for node in piece.graph.nodes]
     choices = [best_choice(compiler, piece.graph, piece.sources) for piece in pieces]
     result = Result(name=model.name, op=MODEL, status="built", key=model.key, cache="warm")
@@ -78,12 +67,13 @@ def _written(model: OnnxModel, compiler: Compiler, folder: Path) -> tuple[Result
         ],
     }
     result.code = digest([turn.get("library") for turn in plan["turns"]])[:16]
-    entry = {"key": model.key, "machine": vars(cpu.machine), "features": sorted(cpu.features)}
+    features = sorted(target.features) if isinstance(target, Cpu) else []
+    entry = {"key": model.key, "machine": vars(target.machine), "features": features}
     entry = model_files.store_plan(folder, plan, entry | {"workload": {"op": MODEL}})
-    if cpu.runnable and (has_host() or not model.division.left):
-        opened = model_files.open_model(folder, model.name, entry, cpu.machine.threads)
-        result = result.model_copy(update=_check_whole(model, opened, cpu.machine.threads))
-    elif cpu.runnable:
+    if target.runnable and (has_host() or not model.division.left):
+        opened = model_files.open_model(folder, model.name, entry, target.machine.threads)
+        result = result.model_copy(update=_check_whole(model, opened, target.machine.threads))
+    elif target.runnable:
         logging.getLogger(__name__).warning(
             "%s needs ONNX Runtime to run, so only its nodes were checked", model.path
         )
@@ -131,7 +121,7 @@ def _native_turn(
         "library": model_files.store(folder, built.library.read_bytes(), ".so"),
         "weights": model_files.store(folder, weights, ".weights"),
         "signature": built.entry["signature"],
-        "clock": built.entry["clock"],
+        "clock": built.entry.get("clock"),
         "nodes": [{"name": node.name} | part for part, node in named],
     }
     varies = model.division.varying.intersection(share.inputs)

@@ -40,7 +40,8 @@ _warn = logging.getLogger(__name__).warning
 class OnnxModel:
     """`shapes` are as --shape gives them, and `feeds_file` is that of --inputs.
 
-    With neither, the sizes are those for which it was last tuned into the `log`.
+    With neither, the sizes are those for which it was last tuned into the `log`. Without
+    `any_size`, as on a GPU, its turns are compiled for each size that comes.
     """
 
     def __init__(
@@ -49,6 +50,7 @@ class OnnxModel:
         shapes: Sequence[str] = (),
         feeds_file: Path | None = None,
         log: Path | None = None,
+        any_size: bool = True,
     ) -> None:
         self.path, self.name = path, one_line(path.stem)
         self.proto = proto = files.load(path)
@@ -69,7 +71,7 @@ class OnnxModel:
             self.guessed = any(fixed_shape(kind) is None for kind in asked.values())
             self.example = self._first_example(asked, given)
             self.graph, self.feeds = self.example.graph, self.example.feeds
-            self._second = self._second_example()
+            self._second = self._second_example() if any_size else None
             self.division = self._divided()
 
     def _first_example(self, asked: dict[str, Any], given: dict[str, Any]) -> Example:
@@ -224,11 +226,11 @@ class OnnxModel:
 
 
 def open_models(
-    paths: Sequence[Path], shapes: Sequence[str], feeds_file: Path | None, log: Path
+    paths: Sequence[Path], shapes: Sequence[str], feeds_file: Path | None, log: Path, any_size: bool
 ) -> list[OnnxModel]:
     models: dict[str, OnnxModel] = {}
     for path in {path.resolve(): path for path in paths}.values():
-        model = OnnxModel(path, shapes, feeds_file, log)
+        model = OnnxModel(path, shapes, feeds_file, log, any_size)
         if other := models.get(model.name):
             raise InputError(f"{other.path} and {path} would both be {model.name!r}: rename one")
         models[model.name] = model

@@ -37,7 +37,7 @@ def specialised(turn: SizedTurn, values: Sequence[Any]) -> Call:
             raise InputError(str(reason)) from None
         return turn.host
     try:
-        with Compiler(Settings(threads=turn.threads)) as compiler:
+        with Compiler(Settings(target=turn.target, threads=turn.threads)) as compiler:
             built = compiler.build(piece.graph)
     except WorkerLost as lost:
         raise InputError(f"the compiler was lost: {lost}") from None

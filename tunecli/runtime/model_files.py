@@ -106,7 +106,12 @@ def open_model(folder: Path, name: str, entry: Entry, threads: int) -> Model:
     def native(turn: dict[str, Any]) -> NativeTurn:
         _mapped(folder, name, turn["library"])  # the dynamic loader crashes on a damaged one
         signature = Signature.from_json(turn["signature"])
-        kernel = Kernel(open_x86_module(folder / turn["library"]), signature, threads)
+        if (machine := entry["machine"])["target"] == "cuda":
+            from tunecli.runtime.cuda import open_kernel
+
+            kernel: Kernel = open_kernel(name, folder / turn["library"], machine["arch"], signature)
+        else:
+            kernel = Kernel(open_x86_module(folder / turn["library"]), signature, threads)
         weights = _weights(_mapped(folder, name, turn["weights"]), signature.constants)
         return NativeTurn(kernel.bind(**weights), turn, Fit(**turn["fit"]))
 
@@ -116,7 +121,9 @@ def open_model(folder: Path, name: str, entry: Entry, threads: int) -> Model:
         source, names = _mapped(folder, name, turn["source"]), (turn["inputs"], turn["outputs"])
         if "library" not in turn:
             return HostTurn(source[:], *names, threads if turn["parallel"] else 1, turn["waiting"])
-        return SizedTurn(lambda: source[:], names, threads, native(turn))
+        return SizedTurn(
+            lambda: source[:], names, threads, native(turn), entry["machine"]["target"]
+        )
 
     turns = [Turn(turn["inputs"], turn["outputs"], call_of(turn)) for turn in plan["turns"]]
     inputs, outputs = ([Port(**port) for port in plan[key]] for key in ("inputs", "outputs"))

@@ -82,9 +82,10 @@ class SizedTurn:
         names: tuple[list[str], list[str]],
         threads: int,
         exported: NativeTurn,
+        target: str,
     ) -> None:
         """`names` are those of its inputs, and of its outputs."""
-        self.source, (self.inputs, self.outputs) = source, names
+        self.source, (self.inputs, self.outputs), self.target = source, names, target
         self.threads, self._exported, self._compiling = threads, exported, threading.Lock()
         self._known: dict[Shapes, Call] = {}
         self._admission = Admission()

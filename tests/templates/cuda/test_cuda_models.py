@@ -25,6 +25,30 @@ def test_a_graph_gives_its_operators_results(device):
     np.testing.assert_allclose(got, wanted, atol=1e-5)
 
 
+ONNX_USER = """
+import numpy as np, onnxruntime, tunecli
+
+x = np.random.default_rng(0).standard_normal((1, 4, 5, 6), np.float32)
+ours, theirs = tunecli.load("fast")["net"], onnxruntime.InferenceSession("net.onnx")
+np.testing.assert_allclose(ours.run(None, {"x": x}), theirs.run(None, {"x": x}), atol=1e-5)
+"""
+
+
+def test_an_onnx_model_is_exported_and_runs(device, tmp_path):
+    from onnx_models import model, onnx
+
+    body = "a = Conv<pads = [1, 1, 1, 1]>(x, w)  y = Relu(a)"
+    made = model("float[1,4,5,width] x", "float[1,4,5,width] y", body, w=(4, 4, 3, 3))
+    onnx.save(made, tmp_path / "net.onnx")
+    options = "net.onnx", "--target", "cuda", "--shape", "width=6"
+    done = device.tunecli("export", *options, "--out", "fast", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    used = device.python("-c", "import sys; sys.modules['torch'] = None" + ONNX_USER, cwd=tmp_path)
+    assert used.returncode == 0, used.stderr
+    refused = device.tunecli("bench", *options, cwd=tmp_path)
+    assert refused.returncode == 2 and "on x86 only" in refused.stderr
+
+
 @needs_gpu
 @torch.no_grad()
 def test_a_model_on_the_gpu_follows_its_weights_and_can_be_captured():
