@@ -50,7 +50,7 @@ def _written(model: OnnxModel, compiler: Compiler, folder: Path) -> tuple[Result
     choices = [best_choice(compiler, piece.graph, piece.sources) for piece in pieces]
     result = Result(name=model.name, op=MODEL, status="built", key=model.key, cache="warm")
     result.flops, result.tuned = sum(node.op.flops() for node in nodes), any(choices)
-    if cpu.runnable and (failure := check_nodes(compiler, [p.graph for p in pieces], choices)):
+    if target.runnable and (failure := check_nodes(compiler, [p.graph for p in pieces], choices)):
         result.status, result.error = failure.outcome.status, failure.outcome.error
         result.message = f"its node {failure.node!r}: {failure.outcome.message}"
         return result, None

@@ -1,4 +1,4 @@
-"""Checking each node of a model against its reference, in the object file that will be linked."""
+"""Checking each node of a model against its reference, on x86 in the very file that is linked."""
 
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -39,9 +39,12 @@ def check_nodes(
     verdicts = {key: cache.read(f"{key}_verdict") for key in distinct}
     if missing := [wish for key, wish in distinct.items() if not verdicts[key]]:
         check = partial(_verdict, cache, compiler.pool.target, compiler.settings)
-        done = with_progress(
-            compiler.pool.map(check, missing), len(missing), "building and checking"
-        )
+        pool = compiler.pool
+        if pool.target.kind == "cuda":  # only one worker may use the GPU
+            results: Iterator[Any] = (pool.call(check, wish) for wish in missing)
+        else:
+            results = pool.map(check, missing)
+        done = with_progress(results, len(missing), "building and checking")
         verdicts |= zip((wish.key for wish in missing), list(done), strict=True)
     for chosen, wish in wishes:
         verdict: Any = verdicts[wish.key]
@@ -52,19 +55,21 @@ def check_nodes(
     return None
 
 
-def _verdict(cache: Cache, cpu: Any, settings: Settings, wish: Wish) -> Entry | Outcome:
+def _verdict(cache: Cache, target: Any, settings: Settings, wish: Wish) -> Entry | Outcome:
     """In a worker. Only a pass is kept in the cache."""
-    plan = Plan(wish.workload, cpu, settings)
-    own = Candidate(**(cache.read(wish.key) or choose(cache, cpu, settings, wish))["candidate"])
+    plan = Plan(wish.workload, target, settings)
+    own = Candidate(**(cache.read(wish.key) or choose(cache, target, settings, wish))["candidate"])
 
     def candidates() -> Iterator[Candidate]:
         yield own
         yield from (default for default in plan.defaults if default != own)
 
     for candidate in candidates():
-        trial.adopt(
-            plan.job, candidate, _loaded(cache, cpu, Order(wish.workload.op, candidate, {}))
-        )
+        if target.kind == "x86":
+            order = Order(wish.workload.op, candidate, {})
+            trial.adopt(plan.job, candidate, _loaded(cache, target, order))
+        elif (outcome := trial.build(plan.job, candidate)).status != "built":
+            continue
         if (outcome := trial.measure(plan.job, candidate, 0, None)).status == "ok":
             stand_in = None if candidate == own else asdict(candidate)
             return cache.write(f"{wish.key}_verdict", {"stand_in": stand_in})
