@@ -3,6 +3,7 @@
 import itertools
 import random
 from dataclasses import replace
+from unittest import mock
 
 import numpy as np
 from hard_data import Subject, all_faults, inexact_filters
@@ -121,6 +122,20 @@ def spoilt(keys, template, knobs, value):
     x = arrays.pop("input")
     call = kernel.bind(**arrays)
     return call(x), call(x), wanted
+
+
+def timed_as_a_graph(keys, template):
+    """Of a second timing: its milliseconds, the calls that Python made, and the output's error."""
+    from tunecli.targets.cuda import graphs
+
+    job, kernel = built(keys, template, {})
+    tests = trial.Fixture(job)
+    call = mock.Mock(wraps=tests.calls(kernel)[0])
+    clock = graphs.clock(graphs.capture, call, job.target)
+    clock(2)
+    call.reset_mock()
+    job.backend.fill(*tests.outputs, np.nan)
+    return clock(2), call.call_count, tests.cases[0].error([tests.outputs[0].numpy()])
 
 
 def shifted(keys, template, mean):

@@ -142,4 +142,7 @@ void unpack(void (*kernel)(Types...), void** arguments, Places<at...>) {
 template <class... Types> void enter(void (*kernel)(Types...), void** arguments) {
   unpack(kernel, arguments, Places<__integer_pack(sizeof...(Types))...>{});
 }
-#define ENTRY(name) extern "C" void enter_##name(void** arguments) { enter(name, arguments); }
+template <class... Types> constexpr int count_arguments(void (*)(Types...)) { return sizeof...(Types); }
+#define ENTRY(name)                                                       \
+  extern "C" void enter_##name(void** arguments) { enter(name, arguments); } \
+  extern "C" const int arguments_of_##name = count_arguments(name);

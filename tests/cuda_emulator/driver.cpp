@@ -8,6 +8,7 @@
 #include <cstring>
 #include <map>
 #include <string>
+#include <vector>
 
 #include "device.h"
 
@@ -27,7 +28,13 @@ template <class T> int fill(T* to, T value, size_t count) {
   return status();
 }
 
-struct Launch { dim3 grid, block; uint shared_bytes; };
+struct Launch { dim3 grid, block; uint shared_bytes; void* stream; };
+
+// A graph holds the launches that were made on the capturing stream. Their arguments are pointers.
+struct Node { Launch launch; void (*function)(void**); std::vector<void*> values; };
+using Graph = std::vector<Node>;
+std::map<void*, Graph*> captures;
+std::map<void*, int> argument_counts;
 }  // namespace
 
 extern "C" {
@@ -76,7 +83,9 @@ int cuModuleLoadData(void** module, const char* path) {
   return (*module = dlopen(path, RTLD_NOW)) ? 0 : kInvalid;
 }
 int cuModuleGetFunction(void** function, void* module, const char* name) {
-  return (*function = dlsym(module, ("enter_" + std::string(name)).c_str())) ? 0 : kInvalid;
+  if (!(*function = dlsym(module, ("enter_" + std::string(name)).c_str()))) return kInvalid;
+  argument_counts[*function] = *(int*)dlsym(module, ("arguments_of_" + std::string(name)).c_str());
+  return 0;
 }
 int cuFuncSetAttribute(void* function, int attribute, int value) {
   if (attribute == 8) shared_limits[function] = value;
@@ -85,8 +94,29 @@ int cuFuncSetAttribute(void* function, int attribute, int value) {
 int cuLaunchKernelEx(const Launch* l, void (*function)(void**), void** arguments) {
   size_t limit = max<size_t>(48 << 10, shared_limits[(void*)function]);
   if (l->block.x * l->block.y * l->block.z > 1024 || l->shared_bytes > limit) return kInvalid;
-  if (!fault) fault = run_grid(function, arguments, l->grid, l->block, l->shared_bytes);
+  if (captures.count(l->stream)) {
+    auto& values = captures[l->stream]->emplace_back(Node{*l, function}).values;
+    for (int i = 0; i < argument_counts[(void*)function]; ++i) values.push_back(*(void**)arguments[i]);
+  } else if (!fault) {
+    fault = run_grid(function, arguments, l->grid, l->block, l->shared_bytes);
+  }
   return 0;
+}
+
+int cuStreamCreate(void** stream) { return *stream = new char, 0; }
+int cuStreamBeginCapture(void* stream) { return captures[stream] = new Graph, 0; }
+int cuStreamEndCapture(void* stream, Graph** graph) {
+  return *graph = captures[stream], captures.erase(stream), 0;
+}
+int cuGraphInstantiateWithFlags(Graph** instance, Graph* graph) { return *instance = graph, 0; }
+int cuGraphExecDestroy(Graph* graph) { return delete graph, 0; }
+int cuGraphLaunch(Graph* graph) {
+  for (auto& node : *graph) {
+    std::vector<void*> arguments;
+    for (auto& value : node.values) arguments.push_back(&value);
+    cuLaunchKernelEx(&node.launch, node.function, arguments.data());
+  }
+  return status();
 }
 
 int cuEventCreate(double** event) { return *event = new double, 0; }
@@ -107,7 +137,7 @@ RETURNS(0, cuModuleUnload) RETURNS(0, cuLaunchHostFunc)
 RETURNS(0, cudaGetLastError) RETURNS(0, cudaMemGetInfo)
 RETURNS(0, cuMemHostRegister_v2) RETURNS(0, cuMemHostUnregister)
 
-RETURNS(kInvalid, cuStreamCreate)  // so nothing is captured in a graph
+RETURNS(0, cuGraphDestroy)  // the instance is the same object
 
 // TVM's library links to these, and nothing here calls them.
 #define UNUSED(name) RETURNS(kInvalid, name)

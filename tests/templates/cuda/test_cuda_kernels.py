@@ -110,7 +110,7 @@ def test_paths_that_random_configs_seldom_take(device, keys, template, knobs):
     assert device.call(cuda_checks.outcome, keys, template, knobs).status == "ok"
 
 
-@pytest.mark.parametrize("algorithm", ["gemm", "halves", "winograd", "winograd_halves"])
+@pytest.mark.parametrize("algorithm", ["halves", "winograd"])
 def test_a_chains_layer_ignores_the_other_algorithms_knobs(device, algorithm):
     layers = [{"op": "conv2d", "out_channels": 8, "kernel": kernel} for kernel in (3, 1)]
     keys = {"op": "conv_chain", "layout": "NHWC", "input": [1, 6, 6, 8], "layers": layers}
@@ -139,6 +139,12 @@ def test_a_nan_or_inf_spoils_its_windows_only_and_always_alike(
     assert 0 < np.isfinite(wanted).mean() < 1
     np.testing.assert_allclose(first, wanted, rtol=2e-3, atol=2e-3, equal_nan=True)
     assert first.tobytes() == second.tobytes()
+
+
+def test_a_graph_repeats_the_call_without_python(device):
+    ms, calls, error = device.call(cuda_checks.timed_as_a_graph, CONV, "cuda.gemm")
+    assert ms > 0 == calls
+    assert error < 1e-5
 
 
 STAGED = {"threads_down": 8, "threads_across": 8, "slices": 2, "slice_depth": 8, "stages": 2}

@@ -3,14 +3,13 @@
 import time
 
 import pytest
-from cuda_checks import built, spaces
+from cuda_checks import spaces
 from random_ops import job_for, make_op
 
 from tunecli.core.records import Candidate
 from tunecli.measure import trial
 from tunecli.runtime.cuda_driver import NoGpu, device_facts
 from tunecli.targets.backend import describe
-from tunecli.targets.cuda import graphs
 
 try:
     device_facts()
@@ -98,18 +97,6 @@ def test_the_stopwatch_leaves_out_the_hosts_time():
     slow_to_launch()
     clock = job_for(make_op(**KEYS), gpu).backend.time_ms
     assert min(clock(slow_to_launch, 20, "warm", gpu) for _ in range(5)) < 0.3
-
-
-def test_a_graph_is_captured_once_and_repeats_the_call():
-    job, kernel = built(KEYS, "cuda.winograd", {})
-    calls, made = trial.Fixture(job).calls(kernel), []
-    clock = graphs.clock(graphs.capture, lambda: made.append(calls[0]()), job.target)
-    assert clock(4) > 0
-    job.backend.fill(made[0], 0)
-    count = len(made)
-    clock(4)
-    assert len(made) == count
-    assert made[0].numpy().any()
 
 
 def test_the_generic_kernel_indexes_past_two_to_the_32():
