@@ -45,8 +45,7 @@ def store(folder: Path, content: Any, suffix: str) -> str:
 
 def store_plan(folder: Path, plan: dict[str, Any], entry: Entry) -> Entry:
     """Gives the entry with its files added."""
-    plan = {"version": _PLAN_VERSION, "sealed": _sealed(entry)} | plan
-    content = json.dumps(plan).encode()
+    content = json.dumps({"version": _PLAN_VERSION, "sealed": _sealed(entry), **plan}).encode()
     keys = "library", "weights", "source"
     files = [turn[key] for turn in plan["turns"] for key in keys if key in turn]
     own = {"file": store(folder, content, ".plan"), "sha256": hashlib.sha256(content).hexdigest()}
