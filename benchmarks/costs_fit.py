@@ -1,9 +1,14 @@
 """Fitting a CPU's profile to timed configs, by least squares on the logarithms of the times."""
 
+import gzip
+import json
+import random
+import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import total_ordering
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,10 +16,13 @@ from scipy.optimize import lsq_linear
 
 from tunecli.core.machine import Cpu
 from tunecli.core.profiles import CpuProfile
-from tunecli.core.records import Candidate
+from tunecli.core.records import Candidate, Record
+from tunecli.core.space import Space
 from tunecli.ops.workload import Workload
+from tunecli.spec.workloads import workload_from
 from tunecli.templates import templates
 
+_TEMPLATES = "x86.direct", "x86.depthwise", "x86.winograd", "x86.paired"
 _OWN_LEVEL = 0.7  # so much of a contest's mean error is forgiven, as the order matters most
 _OUTLIER = 0.05  # a larger error counts only linearly
 _PRIOR = 0.08  # what a constant's change costs, as a share of what it does to the estimates
@@ -30,11 +38,50 @@ class Contest:
     cold: bool
     times_ms: dict[Candidate, float]
 
-    def estimates_ms(self, cpu: Cpu, profile: CpuProfile) -> list[Any]:
+    def spaces(self, cpu: Cpu, profile: CpuProfile) -> dict[str, Space]:
         cpu, op = replace(cpu, cold=self.cold, own_profile=profile), self.workload.op
-        names = {candidate.template for candidate in self.times_ms}
-        spaces = {n: templates("x86")[n].space(op, cpu, self.workload.tolerance) for n in names}
+        names = dict.fromkeys(candidate.template for candidate in self.times_ms)
+        return {n: templates("x86")[n].space(op, cpu, self.workload.tolerance) for n in names}
+
+    def estimates_ms(self, cpu: Cpu, profile: CpuProfile) -> list[Any]:
+        spaces = self.spaces(cpu, profile)
         return [spaces[c.template].estimate_ms(c.config) for c in self.times_ms]
+
+
+def read_trials(log: Path) -> list[Record]:
+    """The timed trials of the templates that a profile describes. The log may be gzipped."""
+    text = gzip.decompress(log.read_bytes()) if log.suffix == ".gz" else log.read_bytes()
+    lines = (json.loads(line) for line in text.splitlines() if line.endswith(b"}"))
+    fitted = (x for x in lines if x["kind"] == "trial" and x["template"] in _TEMPLATES)
+    return [Record.from_json(line) for line in fitted if line["status"] == "ok"]
+
+
+def contests_of(records: Sequence[Record], pooled: bool = False) -> list[Contest]:
+    """One for each workload, cache mode and, unless they are `pooled`, source."""
+    samples: dict[Any, dict[Candidate, list[float]]] = defaultdict(lambda: defaultdict(list))
+    workloads = {}
+    for r in records:
+        samples[r.key, r.cache, pooled or r.source][r.candidate] += r.outcome.samples_ms
+        workloads[r.key] = r.workload
+    return [
+        Contest(
+            workload_from(workloads[key]),
+            cache == "cold",
+            {candidate: _undisturbed_ms(times) for candidate, times in own.items()},
+        )
+        for (key, cache, _), own in samples.items()
+    ]
+
+
+def _undisturbed_ms(samples_ms: list[float]) -> float:
+    """The mean of the fastest half: other programs only ever add time."""
+    return statistics.fmean(sorted(samples_ms)[: max(1, (len(samples_ms) - 1) // 2)])
+
+
+def wrong(profile: CpuProfile, seed: int) -> CpuProfile:
+    """With every constant too large or too small, by a factor of two to four."""
+    rng = random.Random(seed)
+    return CpuProfile(*(value * rng.uniform(2, 4) ** rng.choice([-1, 1]) for value in profile))
 
 
 @total_ordering

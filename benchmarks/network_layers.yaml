@@ -1,5 +1,5 @@
-# Layers of common networks, with the largest images cut short. `costs.py` fits a profile to those
-# named fit.*, and judges it on those named held.*.
+# Layers of common networks, with the largest images cut short. `costs.py` fits a profile to them.
+# With --hold-out, those named held.* only judge it.
 defaults: {layout: NHWC, bias: true, activation: relu}
 workloads:
   - {name: fit.resnet50_1024to256, op: conv2d, input: [1, 14, 14, 1024], out_channels: 256, kernel: 1}

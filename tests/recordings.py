@@ -6,12 +6,14 @@ makes them.
 """
 
 import heapq
+import random
 from functools import partial
 
 from tunecli.core.records import Candidate
 from tunecli.core.space import Space
+from tunecli.tuning.search.guessing import best_guess
 from tunecli.tuning.search.guided import GuidedSearch
-from tunecli.tuning.search.model import CostModel
+from tunecli.tuning.search.model import CostModel, describe, workload_features
 from tunecli.tuning.search.strategies import RandomSearch
 
 BATCH = 6
@@ -102,3 +104,36 @@ def replay(spaces, make, trials, seed):
             times.append(min([time_ms or float("inf"), *times[-1:]]))
         batch = strategy.propose(BATCH)
     return (times + times[-1:] * trials)[:trials]
+
+
+def recording_of(contest, cpu, profile):
+    """Of a contest in `benchmarks/costs_fit.py`, with this profile's estimates and defaults."""
+    spaces, recording = contest.spaces(cpu, profile), {}
+    for c, ms in contest.times_ms.items():
+        derived = spaces[c.template].derived(c.config) | {"surcharge_ms": 0.0}
+        row = {"config": c.config, "derived": derived, "ms": ms, "drawn": True}
+        recording.setdefault(c.template, []).append(row)
+    for rows in recording.values():
+        rows.sort(key=lambda row: row["derived"]["estimate_ms"])
+    return recording
+
+
+def guessed(recordings, taught, seed, most_trials=40):
+    """Teach a model so many of the (contest, recording) pairs, and let it choose for the others.
+
+    Gives for each of those the time of the estimate's default and of the model's, over the best.
+    """
+    rng, model, found = random.Random(seed), CostModel(thorough=True), []
+    for number, (contest, recording) in enumerate(rng.sample(recordings, len(recordings))):
+        spaces, times = spaces_of(recording), contest.times_ms
+        context = workload_features(contest.workload.op, contest.cold)
+        derived = {c: spaces[c.template].derived(c.config) for c in times}
+        usual = min(times, key=lambda c: derived[c]["estimate_ms"])
+        if number < taught:
+            for c in rng.sample(list(times), min(most_trials, len(times))):
+                row = describe(c, derived[c], context, derived[usual]["estimate_ms"])
+                model.add(number, *row, times[c])
+        else:
+            choices = usual, best_guess(model, usual, spaces, context)
+            found.append([times[choice] / min(times.values()) for choice in choices])
+    return found

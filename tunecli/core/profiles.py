@@ -6,13 +6,18 @@ it is a factor on the cycles that its template counts.
 
 from typing import NamedTuple
 
+PROFILE_VARIABLE = "TUNECLI_PROFILE"  # names a JSON file of the user's own constants
+
 
 class CpuProfile(NamedTuple):
-    """The defaults are those of a Zen 5 with AVX-512. It has no need of the terms that are 0."""
+    """The defaults are a Zen 5's, with AVX-512. Its estimates lack the terms that are 0 here."""
 
     # Measured.
     cycles_per_ms: float = 4.15e6
-    launch: float = 5000  # to start and join the threads once
+    empty_launch: float = 600  # to start and join threads that have nothing to do
+    swept_byte: float = 1 / 9  # while every core streams through memory
+
+    launch: float = 5000  # to start and join threads, whose first data come from another core
 
     # Memory, for each byte that one core moves.
     l2_byte: float = 1 / 48
@@ -22,7 +27,7 @@ class CpuProfile(NamedTuple):
     cold_call: float = 0  # what any call costs more with cold caches
     l2_kept: float = 0.5  # the share of L2 that data can fill before any is lost
     l2_loss: float = 1  # how much is then lost for each further L2's worth
-    l3_kept: float = 0.5
+    l3_kept: float = 0.5  # the same for L3
     l3_loss: float = 1.4
     crowded_load: float = 4  # of a line that others of its set have pushed out of L1
     unhidden: float = 0.25  # of the shorter of arithmetic and memory, which run side by side
@@ -54,10 +59,7 @@ class CpuProfile(NamedTuple):
     depthwise_tile: float = 10
     depthwise_streams: float = 0.03
     depthwise_full: float = 0  # for a multiply, once the registers are too few
-    depthwise_long: float = 0  # for a multiply, once the sums take over half of them
-    depthwise_prefetch: float = 0  # for each such instruction
     depthwise_plain: float = 0  # without prefetching
-    depthwise_width: float = 0  # where the width changes faster than the channels
 
     # Winograd's products.
     winograd_step: float = 1

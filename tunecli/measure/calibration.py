@@ -1,5 +1,6 @@
-"""Two fixed kernels that measure the machine itself: its roofline and drift. Runs in workers."""
+"""Fixed kernels that measure the machine: its roofline, costs and drift. Runs in workers."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial, reduce
@@ -12,6 +13,7 @@ from tunecli.measure.timing import take_samples
 from tunecli.targets.backend import backend_for
 from tunecli.templates.base import Program
 from tunecli.templates.step import Step
+from tunecli.templates.x86.emit.costs import FMAS_PER_CYCLE
 from tunecli.templates.x86.emit.frame import Frame, Function, cache_sweep
 from tunecli.templates.x86.emit.vector import lanes_of
 
@@ -19,6 +21,9 @@ _CHAINS = 12  # independent sums: more than two pipes of latency 5 can keep busy
 _STEPS = 1 << 18  # about half a millisecond
 _MOST_SWEPT_BYTES = 512 << 20
 _ROOF_MS = 25.0
+_LAUNCHES = 256
+_UNDISTURBED = 0.85  # of the cores' time, which a measurement must have had
+MEASURED = "cycles_per_ms", "empty_launch", "swept_byte"  # of a profile's constants
 
 
 @dataclass(frozen=True)
@@ -46,10 +51,17 @@ class _MultiplyAdds(Step):
             f.store(f.memory("total"), 0, reduce(add, (each.value for each in sums)))
 
 
-def _multiply_adds(cpu: Cpu) -> Program:
-    return Frame(cpu, [Tensor("seeds", (1,), "uint8", constant=True)], ()).program(
-        [_MultiplyAdds()]
-    )
+class _Launches(Step):
+    def reserve(self, frame: Frame) -> None:
+        frame.reserve("mark", "float32", 1, "private")
+
+    def run(self, f: Function) -> None:
+        with f.loop(_LAUNCHES), f.parallel(f.threads):
+            f.write(f.memory("mark"), 0, f.const(0, "float32"))
+
+
+def _program(cpu: Cpu, step: Step) -> Program:
+    return Frame(cpu, [Tensor("seeds", (1,), "uint8", constant=True)], ()).program([step])
 
 
 def _launcher(cpu: Cpu, program: Program) -> Callable[[], Any]:
@@ -68,7 +80,7 @@ def probes(target: Target) -> dict[str, Probe]:
     flops = 2 * lanes_of(target, "float32") * _CHAINS * _STEPS * target.threads
     size = min(2 * target.beyond_caches_bytes, _MOST_SWEPT_BYTES)
     return {
-        "compute": Probe(_launcher(target, _multiply_adds(target)), flops, "gflops"),
+        "compute": Probe(_launcher(target, _program(target, _MultiplyAdds())), flops, "gflops"),
         "memory": Probe(_launcher(target, cache_sweep(target, size)), 2 * size, "gbytes_per_s"),
     }
 
@@ -80,9 +92,24 @@ def measure_roofline(target: Target) -> dict[str, float] | None:
         return None
     if own := getattr(backend, "roofline", None):
         return own(target)
-    roofline = {}
-    for probe in probes(target).values():
-        probe.call()
-        clock = partial(backend.time_ms, probe.call, cache="warm", target=target)
-        roofline[probe.unit] = round(probe.work / min(take_samples(clock, _ROOF_MS)) / 1e6, 1)
-    return roofline or None
+    rates = {p.unit: p.work / _least_ms(p.call, target) / 1e6 for p in probes(target).values()}
+    return {unit: round(rate, 1) for unit, rate in rates.items()} or None
+
+
+def measure_constants(cpu: Cpu) -> dict[str, float] | None:
+    """Those of a profile that need no fit, or None while other programs keep the cores busy."""
+    compute, memory = probes(cpu)["compute"], probes(cpu)["memory"]
+    started_s, used_s = time.monotonic(), time.process_time()
+    cycles_per_ms = _CHAINS * _STEPS / FMAS_PER_CYCLE / _least_ms(compute.call, cpu)
+    if time.process_time() - used_s < _UNDISTURBED * cpu.threads * (time.monotonic() - started_s):
+        return None
+    launch_ms = _least_ms(_launcher(cpu, _program(cpu, _Launches())), cpu) / _LAUNCHES
+    byte_ms = _least_ms(memory.call, cpu) / (memory.work / cpu.threads)
+    found = cycles_per_ms, launch_ms * cycles_per_ms, byte_ms * cycles_per_ms
+    return {name: float(f"{value:.2g}") for name, value in zip(MEASURED, found, strict=True)}
+
+
+def _least_ms(call: Callable[[], Any], target: Target) -> float:
+    call()
+    clock = partial(backend_for(target.kind).time_ms, call, cache="warm", target=target)
+    return min(take_samples(clock, _ROOF_MS))

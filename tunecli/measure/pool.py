@@ -17,10 +17,10 @@ from tunecli.core.records import Candidate, Outcome, winner_of
 from tunecli.core.settings import Settings
 from tunecli.measure import trial
 from tunecli.measure.calibration import measure_roofline
+from tunecli.measure.own_profile import describe_with_profile
 from tunecli.measure.trial import Job
 from tunecli.measure.worker import SETUP_TIMEOUT_S, Call, Worker, WorkerLost, close_all
 from tunecli.ops.loading import load_plugins
-from tunecli.targets.backend import describe
 
 T = TypeVar("T")
 
@@ -84,7 +84,7 @@ class Measurer(ABC):
 
 def kernel_worker(settings: Settings, last_set_up: Call | None = None) -> Worker:
     """A worker with TVM and the plugins. By default, its last set-up call gives the target."""
-    described = describe, settings.target, settings.threads
+    described = describe_with_profile, settings.target, settings.threads
     set_up = (load_plugins, settings.plugins), last_set_up or described
     # TVM imports torch if it can, which costs each worker a second and 200 MB.
     return Worker(["torch"], set_up=set_up, start_timeout_s=settings.timeout)

@@ -17,7 +17,9 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from tunecli.core.files import cache_root
 from tunecli.core.machine import cache_bytes, cpu_info, host_features, usable_cores
+from tunecli.core.profiles import PROFILE_VARIABLE
 from tunecli.core.settings import Settings
 from tunecli.templates.base import generator_hash
 
@@ -82,9 +84,10 @@ def open_cache(settings: Settings) -> Cache:
     gpu = _own_gpu() if settings.target.lower().startswith("cuda") else None
     plugins = [hashlib.sha256(path.read_bytes()).hexdigest() for path in settings.plugins]
     asked = settings.target, settings.threads or usable_cores(), settings.templates, plugins
-    home = os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser()
-    root = Path(os.environ.get("TUNECLI_CACHE") or Path(home, "tunecli")).absolute()
-    return Cache(_made(root / digest(generator_hash(), version("apache-tvm"), machine, gpu, asked)))
+    profile = Path(os.environ.get(PROFILE_VARIABLE, ""))
+    costs = profile.read_bytes().hex() if profile.is_file() else None
+    kind = digest(generator_hash(), version("apache-tvm"), machine, gpu, asked, costs)
+    return Cache(_made(cache_root() / kind))
 
 
 def _own_gpu() -> dict[str, Any] | None:

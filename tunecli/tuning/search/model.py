@@ -2,15 +2,14 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from tunecli.core.records import Candidate
 from tunecli.ops.base import Op
-
-Features = Mapping[str, float]
+from tunecli.tuning.search.parts import Features, PartWeights
 
 _FAILED = 1.0  # a failed candidate counts as e times slower than expected
 _OTHERS = 0.4  # the weight of another workload's trial
@@ -59,7 +58,7 @@ class CostModel:
     """Learns the logarithm of the measured time over the template's analytic estimate.
 
     `prior` gives a model that has corrected the estimates already. A `thorough` one is fitted
-    seldom, so it takes all its trials and more trees.
+    seldom, so it takes all its trials and more trees, and first weighs the estimates' parts anew.
     """
 
     def __init__(
@@ -69,6 +68,7 @@ class CostModel:
         # By workload: features, the estimate, and the time.
         self._rows: dict[Hashable, list[tuple[Features, float, float | None]]] = defaultdict(list)
         self._offsets: dict[Hashable, float] = {}
+        self._parts = PartWeights()
         self._booster: Any = None
         self._names: dict[str, int] = {}
         self._fitted = self._count = 0
@@ -92,7 +92,9 @@ class CostModel:
     def _expected(self, rows: Sequence[Features], estimates_ms: Sequence[float]) -> np.ndarray:
         """The logarithms of the times, by what was known before this model's trials."""
         prior = self._prior and self._prior()
-        return np.log(prior.predict_ms(None, rows, estimates_ms) if prior else estimates_ms)
+        if prior:
+            return np.log(prior.predict_ms(None, rows, estimates_ms))
+        return np.log(estimates_ms) + np.log(self._parts.factors(rows))
 
     def _fit(self, current: Hashable) -> None:
         self._fitted = self._count
@@ -103,17 +105,18 @@ class CostModel:
         numbers = {workload: number for number, workload in enumerate(dict.fromkeys(workloads))}
         groups = np.array([numbers[workload] for workload in workloads])
         times = np.log([time_ms or math.nan for time_ms in times_ms])
+        best = np.array([np.nanmin(times[groups == number]) for number in numbers.values()])
+        # Only the order of the fast ones matters.
+        weights = np.nan_to_num(np.maximum(0.15, np.exp(2 * (best[groups] - times))), nan=1.0)
+        if self._thorough:
+            self._parts = PartWeights(rows, np.exp(times) / estimates_ms, weights)
         misses = times - self._expected(rows, estimates_ms)
-        offsets, best = np.zeros(len(numbers)), np.zeros(len(numbers))
-        for workload, number in numbers.items():
-            offsets[number] = self._offsets[workload] = np.nanmedian(misses[groups == number])
-            best[number] = np.nanmin(times[groups == number])
+        offsets = np.array([np.nanmedian(misses[groups == number]) for number in numbers.values()])
+        self._offsets |= zip(numbers, offsets, strict=True)
         if len(rows) < 4:
             return
         import xgboost
 
-        # Only the order of the fast ones matters.
-        weights = np.nan_to_num(np.maximum(0.15, np.exp(2 * (best[groups] - times))), nan=1.0)
         if current in numbers:
             weights *= np.where(groups == numbers[current], 1.0, _OTHERS)
         self._names = {name: i for i, name in enumerate(dict.fromkeys(n for r in rows for n in r))}

@@ -97,25 +97,22 @@ class Depthwise(Algorithm):
         line = self.wide * max((multiplies + shuffles / 2) / 2, len(columns) + held / 2)
         # A short tile overlaps with the next, which hides its latency.
         line = max(line, multiplies / self.rows * 4 * min(1, lines * multiplies / _OVERLAPPED))
-        price, fetches = cpu.profile, self.config["prefetch"]
+        price = cpu.profile
         line = price.depthwise_line * line + price.depthwise_turn
-        line += price.depthwise_long * multiplies * (2 * self.rows * self.wide > cpu.registers)
         if spilled:
             line += (
                 price.depthwise_spill * spilled * multiplies / live
                 + price.depthwise_full * multiplies
             )
         tile = lines * line + price.depthwise_row * self.rows * self.wide + price.depthwise_tile
-        tile += price.depthwise_prefetch * fetches * (len(columns) + self.rows)
         touched = lines * len(columns) + self.rows
         pitch = layer.x.spatial[-1] * ITEM_BYTES[layer.x.dtype]
         tile += touched * costs.crowding(touched, pitch) * price.crowded_load
         compute = math.prod(self.grid.busiest(cpu.threads)) * tile
         moved = image_bytes(layer) / cpu.threads
         memory = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
-        unforeseen = price.depthwise_plain * (not fetches)
-        unforeseen += price.depthwise_width * (self.config["order"] == "width")
-        waiting = unforeseen * max(memory, costs.cold_cycles(cpu, moved))
+        far = max(memory, costs.cold_cycles(cpu, moved))
+        waiting = 0 if self.config["prefetch"] else price.depthwise_plain * far
         # A tile takes one line of each pixel, and the hardware foresees only so many such streams.
         streams = max(0, len(columns) - 16 * self.width.dilation) * (self.vectors > 2)
         return costs.estimate(

@@ -14,8 +14,9 @@ from tunecli.templates.x86.winograd.plan import WinogradPlan
 from tunecli.templates.x86.winograd.transforms import transform_cycles
 
 _NEAR_PAGES, _KNOWN_PAGES = 256, 2048  # whose addresses a core finds quickly, and finds at all
-# For a default, what packing adds beyond so many bytes counts as if read so many more times.
-_FREE_PACKED_BYTES, _PACKED_READS = 16 << 20, 3
+# Packing may add three times the weights for free, within these bounds. For a default, the bytes
+# beyond that count as if they were read from memory so many more times.
+_LEAST_FREE_BYTES, _MOST_FREE_BYTES, _PACKED_READS = 16 << 20, 28 << 20, 3
 _UNSPILLED_POINTS = 6  # along one axis, whose transform fits in 16 registers
 
 
@@ -165,8 +166,9 @@ class Estimate:
 
     def surcharge(self) -> float:
         """The price of a network's memory: large packed weights must buy real time."""
-        plan, cpu = self.plan, self.cpu
-        excess = max(0, plan.weight_bytes - 4 * plan.layer.weights - _FREE_PACKED_BYTES)
+        cpu, plain = self.cpu, 4 * self.plan.layer.weights
+        free = plain + min(max(3 * plain, _LEAST_FREE_BYTES), _MOST_FREE_BYTES)
+        excess = max(0, self.plan.weight_bytes - free)
         return _PACKED_READS * costs.cold_cycles(cpu, excess / cpu.threads)
 
     def quantities(self) -> dict[str, float]:
@@ -182,12 +184,12 @@ class Estimate:
             cycles = price.paired_longer * longer + price.paired_unhidden * shorter
         else:
             cycles = longer + price.winograd_unhidden * shorter
-        carrying = price.winograd_workspace * carrying + self.images()
-        starting = self.starting_cold(multiplying)
-        cycles += transforming + carrying + scattering + starting
+        images, starting, sharing = self.images(), self.starting_cold(multiplying), self.sharing()
+        carrying *= price.winograd_workspace
+        cycles += transforming + carrying + images + scattering + starting
         cycles *= 1 if plan.parallel == "stages" else plan.grid.waiting(cpu.threads)
         guarding = guard_cycles(plan.layer, cpu) if plan.guarded else 0
-        cycles += guarding + 1.5 * self.launches * price.launch + self.sharing()
+        cycles += guarding + 1.5 * self.launches * price.launch + sharing
         cycles += costs.packing_cycles(plan.layer, self.weights)
         ms = 1 / price.cycles_per_ms
         return {
@@ -196,6 +198,8 @@ class Estimate:
             "memory_ms": fetching * ms,
             "transform_ms": transforming * ms,
             "carry_ms": carrying * ms,
+            "images_ms": images * ms,
+            "sharing_ms": sharing * ms,
             "scatter_ms": scattering * ms,
             "cold_ms": starting * ms,
             "guard_ms": guarding * ms,
