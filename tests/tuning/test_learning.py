@@ -110,10 +110,14 @@ def test_an_untuned_layer_runs_what_the_log_teaches_but_only_this_machines_log(p
 def test_a_search_starts_from_what_the_log_teaches(pointwise_log):
     cpu = replace(zen3(), own_profile=ZEN3._replace(direct_step=3))
     plan = Plan(layer((20, 20, 320), 160, 1), cpu, pointwise_log)
-    model = CostModel(prior=lambda: Experience(cpu, pointwise_log).model)
-    taught = Tuner(plan, pointwise_log, model)._strategy.propose(1)
-    untaught = Tuner(plan, pointwise_log, CostModel())._strategy.propose(1)
-    assert (untaught[0].template, taught[0].template) == ("x86.paired", "x86.direct")
+    experience = Experience(cpu, pointwise_log)
+
+    def favourite(model):
+        predicted_ms = Tuner(plan, pointwise_log, model)._strategy._predict(plan.defaults[:2])
+        return plan.defaults[predicted_ms.argmin()].template
+
+    assert favourite(CostModel()) == "x86.paired"
+    assert favourite(CostModel(prior=lambda: experience.model)) == "x86.direct"
 
 
 def test_trials_of_unknown_operators_templates_and_knobs_teach_nothing(pointwise_log):

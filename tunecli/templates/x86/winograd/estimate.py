@@ -127,12 +127,9 @@ class Estimate:
             return 0.0
         weights = costs.cold_cycles(cpu, self.weights)
         exposed = max(0, price.winograd_cold_pass * weights - multiplying / self.blocks)
-        images = costs.cold_cycles(cpu, self.image_bytes / cpu.threads)
-        return (
-            price.winograd_first_block * exposed * (1 - 1 / self.blocks)
-            + price.winograd_cold_weights * weights * share(1 - self.shared / cpu.l3_bytes)
-            + price.winograd_cold_images * images * share(1 - self.image_bytes / cpu.l3_bytes)
-        )
+        cached = share(1 - self.shared / cpu.l3_bytes)
+        first_block = price.winograd_first_block * exposed * (1 - 1 / self.blocks)
+        return first_block + price.winograd_cold_weights * weights * cached
 
     def scattering(self) -> float:
         """One point's operands lie all over the workspace: a run here, and a run there."""
@@ -143,12 +140,8 @@ class Estimate:
         pages = self.block_tiles * ceil_div(plan.tile_vectors, plan.run_vectors)
         pages *= min(1, plan.slots * run_bytes / PAGE_BYTES)
         lines = ceil_div(run_bytes, LINE_BYTES)
-        point_bytes = self.block_tiles * row_runs * lines * LINE_BYTES * plan.span
-        each = (
-            price.winograd_pages * lines * share(pages / _NEAR_PAGES)
-            + price.winograd_many_pages * share(pages / _KNOWN_PAGES - 0.25)
-            + price.winograd_far_operands * lines * share(point_bytes / cpu.l2_bytes - 0.25)
-        )
+        each = price.winograd_pages * lines * share(pages / _NEAR_PAGES)
+        each += price.winograd_many_pages * share(pages / _KNOWN_PAGES - 0.25)
         partial_sums = self.visits * plan.rows * plan.columns * (plan.chunks - 1)
         partial_sums *= share(self.block_tiles * plan.vectors * LINE_BYTES / cpu.l1_bytes)
         long_runs = math.log2(lines) * self.workspace / LINE_BYTES  # transforms fill them slowly
