@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from numpy.polynomial import Polynomial
 
@@ -155,7 +155,7 @@ def _solved(node: Formula, coefficients: Sequence[float]) -> Formula | None:
     for u in reversed(node.parts):
         if u.value is not None or (found := _polynomial(node, u)) is None:
             continue
-        if len(found) == len(coefficients) and all(map(_close, found.coef.tolist(), coefficients)):
+        if len(found) == len(coefficients) and all(map(_close, found.coef, coefficients)):
             return u
     return None
 
@@ -188,5 +188,5 @@ def _polynomial(node: Formula, u: Formula) -> Polynomial | None:
     return result if result.degree() <= 3 else None
 
 
-def _close(a: float, b: float) -> bool:
+def _close(a: Any, b: float) -> bool:
     return math.isclose(a, b, rel_tol=_CLOSE)
