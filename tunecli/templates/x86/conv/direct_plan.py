@@ -99,7 +99,7 @@ class DirectPlan(Algorithm):
     def add_knobs(cls, space: Space, layer: Layer, cpu: Cpu, tolerance: float) -> None:
         dot, lanes = dot_for(layer, cpu), lanes_of(cpu, layer.x.dtype)
         foldable = dot.width == 1 and not _is_planar(layer)
-        foldable = foldable and layer.out_channels % lanes and layer.out_channels < 6 * lanes
+        foldable = foldable and layer.out_channels % lanes > 0 and layer.out_channels < 6 * lanes
         folds = [n for n in (1, 2, 4, 8, 16) if n <= lanes and layer.in_channels % n == 0]
         space.knob("fold", folds if foldable else [1])
         columns = ceil_div(layer.out_channels * space.knobs["fold"][-1], lanes)

@@ -16,7 +16,7 @@ from tunecli.templates.x86.winograd.transforms import transform_cycles
 _NEAR_PAGES, _KNOWN_PAGES = 256, 2048  # whose addresses a core finds quickly, and finds at all
 # Packing may add three times the weights for free, within these bounds. For a default, the bytes
 # beyond that count as if they were read from memory so many more times.
-_LEAST_FREE_BYTES, _MOST_FREE_BYTES, _PACKED_READS = 16 << 20, 28 << 20, 3
+_LEAST_FREE_BYTES, _MOST_FREE_BYTES, _PACKED_READS = 16 << 20, 28 << 20, 5
 _UNSPILLED_POINTS = 6  # along one axis, whose transform fits in 16 registers
 
 
