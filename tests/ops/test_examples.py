@@ -3,11 +3,12 @@
 from pathlib import Path
 
 import pytest
-from operator_kernels import assert_correct, cpu, kernels
+from operator_kernels import assert_correct, cpu, kernels, operator
 
 from tunecli.core.machine import Gpu, Machine
 from tunecli.ops import operators
 from tunecli.spec.workloads import load_workloads
+from tunecli.targets.backend import backend_for
 from tunecli.templates import templates
 
 EXAMPLES = load_workloads([Path(__file__).parents[2] / "workloads" / "operators.yaml"])
@@ -36,3 +37,15 @@ def test_both_targets_have_a_space_to_search(workload):
 @every_example
 def test_a_validated_operator_reads_back_as_itself(workload):
     assert type(workload.op).model_validate(workload.op.spelled_out()).key == workload.key
+
+
+@pytest.mark.parametrize("rows", [1, 7])
+def test_a_transposed_definition_survives_tiles_of_odd_height(rows):
+    op = operator(
+        "op: conv2d_transpose, layout: NHWC, input: [1, 14, 14, 8], out_channels: 16, "
+        "kernel: 4, stride: 2, padding: 1"
+    )
+    template, backend = templates("x86")["x86.generic"], backend_for("x86")
+    config = template.space(op, cpu(), 1e-5).default | {"width": 16, "rows": rows}
+    compiled = backend.compile(template.build(op, cpu(), config), cpu())
+    assert_correct(op, [(config, backend.kernel(compiled, cpu()))])

@@ -24,7 +24,6 @@ UNSUPPORTED = {
     "prelu_example": "slope",
     "quantizelinear_blocked": "block_size",
     **{f"quantizelinear_{kind}": "out_dtype" for kind in ("e4m3", "e5m2", "float", "int", "uint")},
-    "maxpool_3d": "kernel",
     "argmax_2d_precomputed_strides": "storage_order",
 }
 
@@ -103,8 +102,9 @@ def quantizelinear(attributes, x, scale, zero_point=None):
 def maxpool(attributes, x):
     if x.ndim == 3:  # a line is an image of one row
         x, attributes["kernel_shape"] = x[:, :, None], [1, *attributes["kernel_shape"]]
-    keys = {"op": "max_pool2d"} | image(x) | window(attributes)
-    return keys | {"layout": "NCHW", "input": x.shape[:4]}, {"input": x}
+    name, layout = ("max_pool2d", "NCHW") if x.ndim == 4 else ("max_pool3d", "NCDHW")
+    keys = image(x) | window(attributes)
+    return keys | {"op": name, "layout": layout, "input": x.shape}, {"input": x}
 
 
 READERS = {

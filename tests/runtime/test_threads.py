@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -73,7 +74,10 @@ def test_passing_threads_leave_no_threads_or_scratch_behind(conv):
             thread.join()
         assert sums == [32 * scale for scale in range(100)]
         assert len(workers) == 3 and len(threads._spare_scratch) == spare
-        assert len(os.listdir("/proc/self/task")) <= 5  # noqa: PTH208  (the last may be ending)
+        deadline = time.monotonic() + 60  # a thread that was joined may still be ending
+        while len(os.listdir("/proc/self/task")) > 4:  # noqa: PTH208
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
 
     in_child(check, cpus=4)
 

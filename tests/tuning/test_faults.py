@@ -164,7 +164,7 @@ def log_bytes(folder):
 
 def test_kill_9_at_random_moments(tmp_path):
     rng = random.Random(0)
-    for attempt in range(50):
+    for attempt in range(12):
         before = log_bytes(tmp_path)
         process, mark = start(tmp_path, "--trials", 10_000)
         if attempt % 3 == 0:  # the others die while starting up

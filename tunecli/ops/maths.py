@@ -54,8 +54,20 @@ class Maths:
         if len(inner.bound) <= _FEW_VALUES:
             return compute(self)
         for variable, value in reversed(inner.bound):
-            result = self.tirx.Let(variable, value, result)
+            result = self.tirx.Let(variable, self._widened_by_bits(value), result)
         return result
+
+    def _widened_by_bits(self, value: Expr) -> Expr:
+        """Inside the value of a `Let`, TVM would convert a bfloat16 as if it were an integer."""
+        import tvm_ffi
+
+        def widened(cast: Expr) -> Expr:
+            if type_of(cast.value) != "bfloat16":
+                return cast
+            bits = self.tirx.reinterpret("uint16", cast.value).astype("uint32")
+            return self.tirx.reinterpret("float32", bits << self.tirx.const(16, "uint32"))
+
+        return tvm_ffi.structural_map(value, (self.tirx.Cast, widened))
 
     # Elementary functions, of float32 or float64. On x86, vectors have their own.
 

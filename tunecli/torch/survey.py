@@ -15,12 +15,14 @@ from tunecli.torch.translation import Translation
 
 
 def compiled(function: Callable[..., Any], options: Options) -> Callable[..., Any]:
+    """With fixed sizes, as the exported kernels have, whichever sizes Dynamo has seen before."""
+
     def call(*args: Any, **named: Any) -> Any:
         return function(*args, **named)
 
     # Dynamo counts its recompilations for each code object, and gives up after a few.
     call.__code__ = call.__code__.replace()
-    return torch.compile(call, backend=partial(compile_traced, options=options))
+    return torch.compile(call, backend=partial(compile_traced, options=options), dynamic=False)
 
 
 def survey(module: Any, example: Any) -> list[Translation]:

@@ -42,21 +42,27 @@ def input_of(window: Window, out: Any, tap: Any) -> tuple[Any, list[Any]]:
     return at, [at >= 0, at < window.size, (out - shift) % window.stride == 0]
 
 
-def _taps_of(window: Window, out: Any, name: str) -> tuple[Any, Any, list[Any]]:
-    """An axis to sum over, the tap that it stands for, and the conditions for there to be one.
+def _terms_of(window: Window, out: Any, name: str) -> tuple[Any, Any, Any, list[Any]]:
+    """An axis to sum over, its tap and its input, and the conditions for there to be both.
 
     Transposed, only one tap in `stride` reaches a given output, so the others are not visited.
     """
     from tvm import te, tirx
 
-    if not window.transposed or window.stride == 1 or window.dilation > 1:
+    if not window.transposed or window.stride == 1 or window.dilation > 1 or isinstance(out, int):
         axis = te.reduce_axis((0, window.kernel), name)
-        return axis, axis, []
+        return axis, axis, *input_of(window, out, axis)
     axis = te.reduce_axis((0, -(-window.kernel // window.stride)), name)
-    tap = (out + window.before) % window.stride + axis * window.stride
+    # TVM miscompiles (out + before) % stride in vectors, so the carry is spelled out.
+    whole, part = divmod(window.before, window.stride)
+    phase = out % window.stride + part
+    carries = phase >= window.stride
+    tap = tirx.Select(carries, phase - window.stride, phase) + axis * window.stride
+    at = out // window.stride + whole + carries.astype("int32") - axis
+    inside = [at >= 0, at < window.size]
     if window.kernel % window.stride == 0:
-        return axis, tap, []
-    return axis, tirx.min(tap, window.kernel - 1), [tap < window.kernel]
+        return axis, tap, at, inside
+    return axis, tirx.min(tap, window.kernel - 1), at, [*inside, tap < window.kernel]
 
 
 def guarded(conditions: Sequence[Any], value: Any, dtype: str) -> Any:
@@ -81,10 +87,9 @@ def define_layer(layer: Layer, tensors: dict[str, Any], output: Tensor) -> Any:
     def total(*at: Any) -> Any:
         n, g, k, *outs = coordinates(layer.y, output.shape, at, y_counts)
         names = (f"tap{d}" for d in range(len(kernel)))
-        axes, taps, exist = zip(*map(_taps_of, layer.windows, outs, names), strict=True)
+        axes, taps, ins, exist = zip(*map(_terms_of, layer.windows, outs, names), strict=True)
         c = te.reduce_axis((0, layer.in_channels), "c")
-        ins, inside = zip(*map(input_of, layer.windows, outs, taps), strict=True)
-        x = guarded([*chain(*exist, *inside)], element(layer.x, (n, g, c, *ins), x_counts), wide)
+        x = guarded([*chain(*exist)], element(layer.x, (n, g, c, *ins), x_counts), wide)
         return te.sum(x * element(layer.w, (k, g, c, *taps), w_counts), axis=[*axes, c])
 
     sums = te.compute(output.shape, total, f"{output.name}_sums")
