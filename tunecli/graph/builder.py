@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tunecli.core.sizes import symbols_in, usual
+from tunecli.core.sizes import Extent, symbols_in, usual
 from tunecli.core.tensors import Tensor
 from tunecli.graph.graph import Constant, Graph, Keys, Node, Operand, Unsupported
 from tunecli.graph.passes import elementwise_node, fused, without_dead_nodes
@@ -40,7 +40,7 @@ class Builder:
 
     # The graph's two ends
 
-    def input(self, shape: Sequence[int], dtype: str, order: Sequence[int] | None = None) -> Value:
+    def input(self, shape: Sequence[Extent], dtype: str, order: Sequence[int] | None = None) -> Value:
         """`order` lists the axes as they lie in memory. The caller passes them in that order."""
         order = range(len(shape)) if order is None else order
         name = f"input{len(self._inputs)}"
@@ -199,6 +199,7 @@ class Builder:
         """As Python's, one for each axis."""
         keys: Keys = {"start": [], "stop": [], "step": []}
         shape = []
+        bounds: tuple[int, int | None, int]
         for size, part in zip(x.shape, parts, strict=True):
             if symbols_in([size, part.start, part.stop]):
                 if part.start or part.step not in (None, 1) or not _reaches_end(part.stop, size):

@@ -110,7 +110,8 @@ class Node:
     def of_keys(cls, name: str, keys: Keys, operands: Mapping[str, Shaped], output: str) -> "Node":
         """Where the shapes hold symbolic sizes, the operator's axes are freed to match."""
         shapes = {role: shape for role, (_, shape) in operands.items()}
-        op, sizes = operator(_at_usual_sizes(keys) | _variable_key(keys, shapes)), {}
+        op = operator(_at_usual_sizes(keys) | _variable_key(keys, shapes))
+        sizes: dict[str, Any] = {}
         pairs = [
             pair
             for tensor in (op.freed().inputs() if op.symbols else ())
