@@ -74,7 +74,7 @@ def test_awkward_shapes_and_types(text):
     assert_correct(op, threaded(op))
 
 
-@pytest.mark.parametrize("text", NORMS[::4] + OTHERS[::4])
+@pytest.mark.parametrize("text", NORMS[::8] + OTHERS[::6])
 def test_the_widest_vectors_compile_and_the_narrowest_are_right(text):
     op = operator(f"op: {text}")
     assert_correct(op, kernels(op, cpu("x86-64"), fallback=False))

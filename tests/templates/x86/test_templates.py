@@ -4,12 +4,14 @@ import ctypes
 import mmap
 import os
 import random
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import tvm_ffi
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from operator_kernels import operator
 from random_ops import checked, cpu, job_for, make_op, random_op, spaces_for
 from tvm import te
 
@@ -205,6 +207,47 @@ def test_soak_of_paired_products(seed):
         pass
     config = spaces_for(op, target)["x86.paired"].sample(rng)
     assert_right_between_guard_pages(op, "x86.paired", config, target)
+
+
+@pytest.mark.parametrize(
+    ("template", "text"),
+    [
+        ("filter", "conv1d, layout: NWC, input: [2, 300, 19], groups: 19, out_channels: 19"),
+        ("filter", "conv1d, layout: NCW, input: [1, 1, 999], out_channels: 2, stride: 3"),
+        (
+            "filter",
+            "conv2d, layout: NCHW, input: [1, 2, 37, 23], out_channels: 1, dilation: [1, 2]",
+        ),
+        (
+            "filter",
+            "conv2d_transpose, layout: NCHW, input: [1, 9, 3, 5], groups: 9, out_channels: 9",
+        ),
+        ("overlap", "conv1d_transpose, layout: NCW, input: [2, 6, 9], out_channels: 2, stride: 10"),
+        (
+            "overlap",
+            "conv1d_transpose, layout: NWC, input: [1, 5, 900], out_channels: 3, stride: 7",
+        ),
+        (
+            "overlap",
+            "conv2d_transpose, layout: NCHW, input: [1, 8, 3, 3], out_channels: 2, stride: 90",
+        ),
+    ],
+)
+def test_long_kernels_and_strides(template, text):
+    op = operator(f"op: {text}, kernel: 37, padding: 17, bias: true, activation: relu")
+    space = spaces_for(op)[template := f"x86.{template}"]
+    assert_right(op, template, space.default)
+    assert_right_between_guard_pages(op, template, space.sample(random.Random(0)), cpu())
+
+
+def test_an_output_beyond_the_caches_is_streamed():
+    small_cache = replace(cpu(), l3_bytes=1 << 12)
+    op = make_op(op="conv2d", layout="NHWC", input=[1, 9, 30, 1], out_channels=20, kernel=3)
+    config = spaces_for(op, small_cache)["x86.direct"].default | {"stream": True}
+    assert "movnt" in trial.listing(
+        job_for(op, small_cache), Candidate("x86.direct", config), "asm"
+    )
+    assert_right_between_guard_pages(op, "x86.direct", config, small_cache)
 
 
 def assert_right_between_guard_pages(op, template, config, target):
