@@ -27,6 +27,7 @@ from tunecli.templates.x86.emit.taps import tap_loops, taps_per_output
 from tunecli.templates.x86.emit.vector import Lanes, lanes_of
 
 _MOST_UNROLLED = 600  # multiply-adds
+_LONGEST_SHORT = 12  # taps; a longer unrolled line keeps too few loads in flight
 _OVERLAPPED = 48  # multiply-adds that a core holds while they wait
 
 
@@ -104,6 +105,7 @@ class Depthwise(Algorithm):
                 price.depthwise_spill * spilled * multiplies / live
                 + price.depthwise_full * multiplies
             )
+        line *= 1 + 0.9 * (self.width.kernel > _LONGEST_SHORT)  # `Filter` takes taps in turns
         tile = lines * line + price.depthwise_row * self.rows * self.wide + price.depthwise_tile
         touched = lines * len(columns) + self.rows
         pitch = layer.x.spatial[-1] * ITEM_BYTES[layer.x.dtype]

@@ -14,11 +14,12 @@ Taps that fall outside the image along an outer axis are skipped. Padding along 
 conversion of the input's type, is done by a copy beforehand.
 """
 
+import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tunecli.core.sizes import larger, maybe
-from tunecli.ops.conv.layer import View
+from tunecli.ops.conv.layer import View, Window
 from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.conv.algorithm import LayerTemplate, input_image
 from tunecli.templates.x86.conv.direct_plan import DirectPlan
@@ -28,6 +29,8 @@ from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.multiply import RegisterTile, panel_widths, unrolled
 from tunecli.templates.x86.emit.taps import tap_loop, tap_loops
 from tunecli.templates.x86.emit.vector import Lanes
+
+_MOST_THIN_STEPS = 54
 
 
 class Direct(DirectPlan):
@@ -154,7 +157,7 @@ class Direct(DirectPlan):
             if not usual_way and not padded:  # a variable line that is shorter than a tile
                 rows = [f.let(f.index(f.min(r, self.length - 1))) for r in rows]
             x = f.memory(source.name, self.dot.word)
-            for tap, ins in self._taps(f, line, out):
+            for tap, ins in self._taps(f, line, out, usual_way or not self.unread):
                 pixel = source.at(n, group, 0, [*ins[:-1], ins[-1] + shift])
                 own = weights + f.let(tap * self.steps * vectors * self.lanes)
                 first = x + f.let(f.div(pixel, self.dot.width))
@@ -175,11 +178,35 @@ class Direct(DirectPlan):
                     epilogue.store(total, target + r * pitch + k, lanes)
 
     def _taps(
-        self, f: Function, line: Sequence[Expr], out: Expr
+        self, f: Function, line: Sequence[Expr], out: Expr, unrolls: bool
     ) -> Iterator[tuple[Expr, list[Expr]]]:
         """Each tap's number, and the input that it joins to the tile's first output."""
         windows = self.layer.windows
         width = replace(self.width, kernel=1) if self._merges_taps else self.width
+        if not (unrolls and self._thin):
+            yield from self._looped_taps(f, width, line, out)
+            return
+        outer, kernel = windows[:-1], [window.kernel for window in windows]
+        corner = [f.let(o * w.stride - w.before) for w, o in zip(outer, line, strict=True)]
+        tests = (f.all(c >= 0, c + w.reach <= w.size) for w, c in zip(outer, corner, strict=True))
+        for inside in f.branches(f.all(*tests)):
+            if not inside:
+                yield from self._looped_taps(f, width, line, out)
+                continue
+            for taps in itertools.product(*map(range, kernel[:-1])):
+                ins = [c + t * w.dilation for c, t, w in zip(corner, taps, outer, strict=True)]
+                yield ravel([*taps, 0], kernel), [*ins, out * width.stride - width.before]
+
+    @property
+    def _thin(self) -> bool:
+        """Whether an outer tap has so few steps that a loop over the taps would set the pace."""
+        plain = self._merges_taps and not any(w.transposed for w in self.layer.windows)
+        return plain and self.width.kernel < self.layer.taps * self.steps <= _MOST_THIN_STEPS
+
+    def _looped_taps(
+        self, f: Function, width: Window, line: Sequence[Expr], out: Expr
+    ) -> Iterator[tuple[Expr, list[Expr]]]:
+        windows = self.layer.windows
         with (
             tap_loops(f, windows[:-1], line) as (taps, ins),
             tap_loop(f, width, out, True) as (tap, at),
@@ -211,7 +238,8 @@ class Direct(DirectPlan):
             i = f.let(first + step)
             if self.config["prefetch"] == "all" and self.planar:
                 f.prefetch(x, i * source.channel + 16, level=2)
-            elif self.config["prefetch"] == "all":  # the next tile's pixels, at the pace of these
+            elif self.config["prefetch"] == "all" and not self._thin:
+                # the next tile's pixels, at the pace of these
                 pace = self.rows * self.fold
                 for line in range(0, pace * unroll, 16) if index % unroll == 0 else ():
                     f.prefetch(x, self.rows * pitch + i * pace + line)

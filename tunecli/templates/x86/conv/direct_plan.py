@@ -22,6 +22,8 @@ from tunecli.templates.x86.emit.pieces import Grid, Side
 from tunecli.templates.x86.emit.taps import taps_per_output
 from tunecli.templates.x86.emit.vector import lanes_of
 
+_SHARED_STRIPS = 2.0  # how much dearer a strip is when its neighbour is another thread's
+
 
 def _phases(window: Window) -> tuple[int, int]:
     """How many interleaved sets of outputs the width has, and the length of the longest."""
@@ -147,7 +149,8 @@ class DirectPlan(Algorithm):
         outputs = tiles * panels * self.rows * self.vectors * self.cpu.vector_bytes
         outputs *= 2 if layer.residual else 1
         # A panel is written as a strip down the span, and perhaps its neighbour by another thread.
-        apart = 1.0 if panels < self.panels else min(1, self.span * self.rows / 64) * (panels > 1)
+        apart = min(1, self.span * self.rows / 64) * (panels > 1)
+        apart = _SHARED_STRIPS if panels < layer.groups * self.panels else apart
         cycles += price.direct_strips * outputs * apart / self.vectors
         return cycles * byte_cycles
 
@@ -171,6 +174,9 @@ class DirectPlan(Algorithm):
         span_bytes = self.span * self.rows * pixel_bytes * taps / self.width.kernel
         block_bytes = (panel_bytes + self.rows * pixel_bytes) / self.blocks
         images = image_bytes(layer) / cpu.threads
+        if layer.groups == 1:  # threads that share out the channels each read the same inputs
+            inputs = input_image(layer).elements * ITEM_BYTES[layer.x.dtype]
+            images += inputs * max(0, tiles / self.tiles - 1 / cpu.threads)
         stream = partial(costs.stream_cycles, cpu)
         image_byte = stream(1, images + weights, footprint)
         memory = (

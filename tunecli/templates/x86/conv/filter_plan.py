@@ -182,7 +182,7 @@ class FilterPlan(Algorithm):
         moved = image_bytes(layer) / cpu.threads
         # Copying and summing take turns, so neither hides the other.
         memory = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
-        memory *= 0.7 if self.planar else 1.5
+        memory *= 0.6 if self.planar else 0.9
         inner = costs.stream_cycles(cpu, items * block, block, block)
         if not self.planar:  # a vector is part of a cache line, whose rest must wait for the next
             pixels, pitch = math.prod(self.held), layer.x.spatial[-1] * ITEM_BYTES[layer.x.dtype]

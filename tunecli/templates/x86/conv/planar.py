@@ -1,7 +1,7 @@
 """Direct convolution with the channels first and no transposing: the lanes run along the width.
 
 for each strip of `vectors` along a line, and each group:
-  gather what each tap and input channel gives the strip       if it is used more than once
+  gather what each tap and input channel gives the strip       if it is used many times
   for each tile of `rows` output channels:
     for each tap and input channel:
       sums[k, vector] += w[k, tap, channel] * x[channel, the vector's pixels]
@@ -22,10 +22,12 @@ from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.epilogue import Epilogue
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.multiply import RegisterTile, busiest
-from tunecli.templates.x86.emit.taps import tap_loops
+from tunecli.templates.x86.emit.taps import tap_loops, taps_per_output
 from tunecli.templates.x86.emit.vector import Lanes, lanes_of
 
 _MOST_STRIDE, _MOST_TAPS = 4, 11  # along the width, where both are unrolled
+_MOST_RELOADS = 3  # tiles that load their inputs for themselves
+_MOST_STREAMS = 64
 _MOST_STEPS = 16384  # of one sum, whose gathered inputs should stay in cache
 
 
@@ -45,6 +47,8 @@ class Planar(Algorithm):
         self.phases, self.stride = _phases_and_stride(self.width)
         self.strips = ceil_div(self.width.out, self.vectors * self.lanes * self.phases)
         self.row_tiles = ceil_div(layer.out_channels, self.rows)
+        # A plain load costs little more than one of what was gathered.
+        self.gathers = self.row_tiles > (1 if self.stride > 1 else _MOST_RELOADS)
         self.steps = layer.taps * layer.in_channels
         self.grid = [layer.batch, layer.groups, *layer.out_size[:-1], self.strips]
 
@@ -77,19 +81,24 @@ class Planar(Algorithm):
 
     def model(self) -> dict[str, float]:
         layer, cpu = self.layer, self.cpu
-        loads = self.steps * self.vectors * self.stride * 1.1  # most span two cache lines
-        multiplies = self.steps * costs.step_cycles(self.rows, self.vectors, self.phases)
-        strip = max(loads, multiplies) + 0.3 * min(loads, multiplies)
-        if self.row_tiles > 1:
+        split = cpu.vector_bytes / costs.LINE_BYTES  # the share of loads that span two lines
+        lines = math.prod(map(taps_per_output, layer.windows[:-1]))
+        steps = lines * self.width.kernel * layer.in_channels
+        loads = steps * self.vectors * (self.stride * (0.55 + 0.55 * split) + self.stride - 1)
+        multiplies = steps * costs.step_cycles(self.rows, self.vectors, self.phases)
+        strip = self.row_tiles * (max(loads, multiplies) + 0.3 * min(loads, multiplies))
+        if self.gathers:
             strip = 1.5 * loads + self.row_tiles * multiplies
         strip += self.row_tiles * (1.5 * self.rows * self.vectors * self.phases**2 + 20) + 30
         strips = busiest(math.prod(self.grid), cpu.threads)
         moved, weights = image_bytes(layer) / cpu.threads, 4 * layer.weights / layer.groups
         gathered = self.steps * self.vectors * cpu.vector_bytes
-        memory = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
-        memory += costs.stream_cycles(cpu, strips * weights, weights, weights)
+        images = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
+        memory = images + costs.stream_cycles(cpu, strips * weights, weights, weights)
         memory += costs.stream_cycles(cpu, strips * self.row_tiles * gathered, gathered, gathered)
-        return costs.estimate(cpu, strips * strip, memory)
+        # With a stride, lines are skipped, and the hardware foresees that for only a few planes.
+        unforeseen = self.stride > 1 and layer.in_channels > _MOST_STREAMS
+        return costs.estimate(cpu, strips * strip, memory, unforeseen * images)
 
     def reserve(self, frame: Frame) -> None:
         super().reserve(frame)
@@ -145,7 +154,7 @@ class Planar(Algorithm):
         layer, lanes = self.layer, self.lanes
         epilogue, gathered = Epilogue(f, layer), f.memory(self.region("strip"))
         inputs = partial(self._inputs, f, n, g, line, start)
-        if self.row_tiles > 1:
+        if self.gathers:
             with inputs() as steps:
                 for step, load in steps:
                     for v in range(self.vectors):
@@ -161,7 +170,7 @@ class Planar(Algorithm):
                 f.prefetch(epilogue.y, place, write=True)
             with inputs() as steps:
                 for tap, (step, load) in enumerate(steps):
-                    if self.row_tiles > 1:
+                    if self.gathers:
                         load = partial(self._gathered, f, gathered + step * self.vectors * lanes)
                     row, tile = weights + f.let(step * self.rows), tiles[self._meeting(tap)[0]]
                     tile.step(lambda r: f.splat(f.read(row, r), lanes), load)  # noqa: B023
