@@ -216,7 +216,7 @@ def test_soak_of_paired_products(seed):
         ("filter", "conv1d, layout: NCW, input: [1, 1, 999], out_channels: 2, stride: 3"),
         (
             "filter",
-            "conv2d, layout: NCHW, input: [1, 2, 37, 23], out_channels: 1, dilation: [1, 2]",
+            "conv2d, layout: NCHW, input: [1, 2, 37, 53], out_channels: 1, dilation: [1, 2]",
         ),
         (
             "filter",

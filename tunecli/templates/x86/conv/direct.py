@@ -236,9 +236,7 @@ class Direct(DirectPlan):
         steps = unrolled(f, count * (self.width.kernel if self._merges_taps else 1), unroll)
         for index, step in enumerate(steps):
             i = f.let(first + step)
-            if self.config["prefetch"] == "all" and self.planar:
-                f.prefetch(x, i * source.channel + 16, level=2)
-            elif self.config["prefetch"] == "all" and not self._thin:
+            if self.config["prefetch"] == "all" and not self._thin:
                 # the next tile's pixels, at the pace of these
                 pace = self.rows * self.fold
                 for line in range(0, pace * unroll, 16) if index % unroll == 0 else ():

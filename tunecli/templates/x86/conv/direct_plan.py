@@ -115,12 +115,17 @@ class DirectPlan(Algorithm):
         tiles = layer.batch * math.prod(layer.out_size)
         space.knob("span", [n for n in (1, 2, 4, 8, 16, 32, 64, 256, 4096) if n < 2 * tiles])
         depths = [n for n in (512, 256, 128, 64, 32, 16) if n < steps and n * layer.taps >= 64]
-        space.knob("depth", [steps, *depths])
+        depths = [steps, *depths]
+        if _is_planar(layer):  # each step then keeps a line of L1 for the next tiles
+            depths = [n for n in depths if n <= max(64, cpu.l1_bytes // costs.LINE_BYTES // 2)]
+        space.knob("depth", depths)
         space.couple("span", "depth")
         several = columns * layer.groups > 1 and cpu.threads > 1
         space.knob("parallel", ["pixels", "channels"] if several else ["pixels"])
         space.knob("unroll", [1, 2, 4], 2)
-        space.knob("prefetch", ["none", "output", "all"])
+        space.knob(
+            "prefetch", ["none", "output"] if _is_planar(layer) else ["none", "output", "all"]
+        )
         if costs.streams(cpu, layer) and layer.y.spatial[-1] == layer.out_channels:
             space.knob("stream", [False, True])
         space.require("partial sums fit in cache", lambda c: c["depth"] == steps or c["span"] <= 64)
