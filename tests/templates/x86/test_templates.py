@@ -225,7 +225,7 @@ def test_soak_of_paired_products(seed):
         ("overlap", "conv1d_transpose, layout: NCW, input: [2, 6, 9], out_channels: 2, stride: 10"),
         (
             "overlap",
-            "conv1d_transpose, layout: NWC, input: [1, 5, 900], out_channels: 3, stride: 7",
+            "conv1d_transpose, layout: NWC, input: [1, 900, 5], out_channels: 3, stride: 7",
         ),
         (
             "overlap",

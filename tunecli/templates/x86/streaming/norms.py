@@ -8,6 +8,7 @@ from tunecli.core.sizes import usual
 from tunecli.core.space import Config, Space
 from tunecli.ops.tensor.norms import BatchNorm, ChannelNorm, LayerNorm, Norm
 from tunecli.templates.base import Program
+from tunecli.templates.step import Area
 from tunecli.templates.tir import Expr, Memory, ceil_div
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import Frame, Function
@@ -132,7 +133,7 @@ class Images(Normalising):
         if self.fixed:
             frame.reserve("tables", self.op.wide, self._fixed_images * self._table_size, "packed")
             return
-        area = "shared" if self.split else "private"
+        area: Area = "shared" if self.split else "private"
         frame.reserve("tables", self.op.wide, images * self._table_size, area)
         frame.reserve("totals", "float64", images * self.pieces * 2 * room, area)
         frame.reserve("pivots", "float64", room, "private")
