@@ -1,4 +1,4 @@
-# Weight gradients for a GPU. docs/cuda.md has the command.
+# Weight gradients for a GPU. docs/performance.md has the command.
 defaults: {layout: NHWC, kernel: 3, padding: 1}
 workloads:
   - &resnet_128 {name: float32.resnet_128, op: conv2d_backward_weight, input: [1, 28, 28, 128], out_channels: 128}

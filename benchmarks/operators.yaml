@@ -1,6 +1,6 @@
 # Small and large inputs in both layouts. `sample.*` are timed against peers by `tunecli bench`,
 # and `move.*` against a copy by benchmarks/operators.py. `odd.*` are awkward shapes, timed against
-# peers untuned. docs/sampling.md has the commands.
+# peers untuned. docs/performance.md has the commands.
 workloads:
   - {name: sample.resize.small_first, op: resize2d, layout: NCHW, input: [1, 64, 14, 14], scale: 2, method: linear}
   - {name: sample.resize.small_last, op: resize2d, layout: NHWC, input: [1, 14, 14, 64], scale: 2, method: linear}

@@ -1,1 +1,1 @@
-# Every setting at its default: tune until gains stop. docs/settings.md lists the keys.
+# Every setting at its default: tune until gains stop. docs/commands.md lists the keys.

@@ -52,5 +52,5 @@ def test_an_unknown_preset():
 
 
 def test_the_manual_lists_every_setting():
-    page = (Path(__file__).parents[2] / "docs" / "settings.md").read_text()
+    page = (Path(__file__).parents[2] / "docs" / "commands.md").read_text()
     assert [key for key in Settings.model_fields if f"| `{key}` |" not in page] == []
