@@ -17,6 +17,9 @@ _NEAR_PAGES, _KNOWN_PAGES = 256, 2048  # whose addresses a core finds quickly, a
 # Packing may add three times the weights for free, within these bounds. For a default, the bytes
 # beyond that count as if they were read from memory so many more times.
 _LEAST_FREE_BYTES, _MOST_FREE_BYTES, _PACKED_READS = 16 << 20, 28 << 20, 5
+# Speech is uneven within a tile, so the guard doubts some outputs of a plan that has no slack. A
+# default pays for this share of plain sums. In pictures there are too few to count.
+_DOUBTED_IN_SOUND = 0.02
 _UNSPILLED_POINTS = 6  # along one axis, whose transform fits in 16 registers
 
 
@@ -164,6 +167,14 @@ class Estimate:
         excess = max(0, self.plan.weight_bytes - free)
         return _PACKED_READS * costs.cold_cycles(cpu, excess / cpu.threads)
 
+    def repairing(self) -> float:
+        """The plain sums that real data will ask for, though the data of a trial do not."""
+        plan, layer = self.plan, self.plan.layer
+        if not plan.guarded or len(layer.windows) > 1:
+            return 0.0
+        plain_cycles = layer.flops / (4 * plan.lanes * self.cpu.threads)  # two FMAs in each
+        return _DOUBTED_IN_SOUND / plan.slack * plain_cycles
+
     def quantities(self) -> dict[str, float]:
         plan, cpu, price = self.plan, self.cpu, self.price
         multiplying, transforming, carrying = (
@@ -196,7 +207,7 @@ class Estimate:
             "scatter_ms": scattering * ms,
             "cold_ms": starting * ms,
             "guard_ms": guarding * ms,
-            "surcharge_ms": self.surcharge() * ms,
+            "surcharge_ms": (self.surcharge() + self.repairing()) * ms,
             "block": ceil_div(self.row_tiles, self.blocks),
             "depth": plan.depth,
             "unroll": plan.unroll,
