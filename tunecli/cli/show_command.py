@@ -70,7 +70,7 @@ def _description(plan: "Plan", chosen: "Candidate") -> str:
 
     workload, op = plan.workload, plan.workload.op
     rows = [
-        (t.name, f"{t.dtype}{list(t.shape)}" + ", constant" * t.constant)
+        (t.name, f"{t.dtype}{list(t.shape)}" + (", constant" if t.constant else ""))
         for t in (*op.inputs(), *op.outputs())
     ]
     work = f"{op.flops() / 1e9:.4g} GFLOP, {op.moved_bytes() / 1e6:.4g} MB"

@@ -51,5 +51,7 @@ def command(json_path: Path | None, **flags: Any) -> None:
         time_ms, error = terminal.milliseconds(r.median_ms), f"{r.error:.1e}"
         rows.append([r.name, time_ms, speed, gain, error, r.template, getattr(r, "trials", "")])
     headings = ["workload", ">time", ">GFLOP/s", ">vs default", ">error", "template", ">trials"]
-    notes = [f"* effective: {EFFECTIVE}"] * any(result.effective for result in results.results)
+    notes = (
+        [f"* effective: {EFFECTIVE}"] if any(result.effective for result in results.results) else []
+    )
     terminal.finish(results, json_path, Table(headings, rows), *notes)

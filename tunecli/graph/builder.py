@@ -40,7 +40,9 @@ class Builder:
 
     # The graph's two ends
 
-    def input(self, shape: Sequence[Extent], dtype: str, order: Sequence[int] | None = None) -> Value:
+    def input(
+        self, shape: Sequence[Extent], dtype: str, order: Sequence[int] | None = None
+    ) -> Value:
         """`order` lists the axes as they lie in memory. The caller passes them in that order."""
         order = range(len(shape)) if order is None else order
         name = f"input{len(self._inputs)}"

@@ -46,7 +46,7 @@ def _whole_number(value: Any) -> Any:
 
 def _positive(value: int) -> int:
     if value < 1:
-        hint = f"; {_ANY_SIZE}" * (value == -1)
+        hint = f"; {_ANY_SIZE}" if value == -1 else ""
         raise ValueError(f"must be at least 1{hint}")
     return value
 

@@ -105,4 +105,4 @@ def choose_peers(lists: Sequence[str], kind: str) -> list[Peer]:
                 f"--against {name} needs {' and '.join(missing)}: pip install 'tunecli[peers]'"
             )
         peers.append(peer)
-    return peers + [TF32] * (kind in TF32.devices and bool(peers))
+    return [*peers, TF32] if peers and kind in TF32.devices else peers

@@ -141,9 +141,9 @@ def ways(compiler: Compiler) -> dict[str, Way]:
         return graph.run(results, op.outputs(), compiler, target)
 
     return {
-        "graph" + " without transposes" * direct + " in float32" * widen: partial(
-            run, widen=widen, direct=direct
-        )
+        "graph"
+        + (" without transposes" if direct else "")
+        + (" in float32" if widen else ""): partial(run, widen=widen, direct=direct)
         for widen in (False, True)
         for direct in (False, True)
     }

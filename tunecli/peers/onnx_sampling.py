@@ -136,7 +136,7 @@ def _prelu(op: Prelu, g: Graph) -> Sequence[Value]:
 
 @build.register
 def _quantize(op: Quantize, g: Graph) -> Sequence[Value]:
-    shape = [-1] * op.per_channel
+    shape = [-1] if op.per_channel else []
     constants = (g.reshape(g.values[name], shape) for name in ("scale", "zero_point"))
     return [g.node("QuantizeLinear", g.values["input"], *constants, axis=op.axis)]
 

@@ -52,8 +52,12 @@ class Form:
             raise Unsupported
         weight = self._ordered(graph.weight_of(conv, t[layer.w.name]))
         bias, flat = t[layer.bias.name] if layer.bias else None, conv.rank == 1
-        shape = [1] * flat + [*conv.stride], [0] * flat + even, [1] * flat + [*conv.dilation]
-        extra = [0] * flat + [*conv.extra_outputs()]
+        shape = (
+            ([1] if flat else []) + [*conv.stride],
+            ([0] if flat else []) + even,
+            ([1] if flat else []) + [*conv.dilation],
+        )
+        extra = ([0] if flat else []) + [*conv.extra_outputs()]
         finish = graph.finisher(layer.epilogue, residual, weight)
 
         def convolve(x: Any) -> Any:

@@ -168,7 +168,7 @@ class CudaKernel(Kernel):
         if self._managed:
             function(*arguments, scratch, 1)
         else:  # a scheduled kernel takes scratch only if it needs some
-            function(*arguments, *[scratch] * bool(self._scratch_bytes))
+            function(*arguments, *([scratch] if self._scratch_bytes else []))
 
 
 class _BoundToGpu(BoundKernel):

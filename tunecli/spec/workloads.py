@@ -225,7 +225,9 @@ def load_workloads(paths: Iterable[Path | str]) -> list[Workload]:
                 mistakes.append(str(error))
     if mistakes := list(dict.fromkeys(mistakes)):
         more = len(mistakes) - _MISTAKES_SHOWN
-        raise InputError("\n".join(mistakes[:_MISTAKES_SHOWN] + [f"and {more} more"] * (more > 0)))
+        if more > 0:
+            mistakes = [*mistakes[:_MISTAKES_SHOWN], f"and {more} more"]
+        raise InputError("\n".join(mistakes))
     return [replace(workload, origin=origins[workload.key]) for workload, _ in found.values()]
 
 

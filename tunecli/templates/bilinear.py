@@ -289,7 +289,7 @@ def piece_choices(window: Window) -> list[int]:
     uneven = window.stride > 1 and window.kernel % window.stride
     shifted = window.transposed and window.before % window.stride
     apart = (uneven or shifted) and taps < MAX_POINTS and max(window.kernel, window.stride) <= 12
-    return [0] * bool(apart) + folded
+    return ([0] if apart else []) + folded
 
 
 def rounding_error(axes: Sequence[Axis], additions: float) -> float:

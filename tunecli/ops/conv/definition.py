@@ -37,7 +37,10 @@ def input_of(window: Window, out: Any, tap: Any) -> tuple[Any, list[Any]]:
     shift = tap * window.dilation - window.before
     if not window.transposed:
         at = out * window.stride + shift
-        return at, [at >= 0] * (window.before > 0) + [at < window.size] * (window.after > 0)
+        inside = [at >= 0] if window.before > 0 else []
+        if window.after > 0:
+            inside.append(at < window.size)
+        return at, inside
     at = (out - shift) // window.stride
     return at, [at >= 0, at < window.size, (out - shift) % window.stride == 0]
 

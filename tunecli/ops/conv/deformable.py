@@ -73,9 +73,13 @@ class DeformableConv(Points, Grouped):
         return [
             Tensor("input", self.input, self.dtype),
             per_point("offset", 2),
-            *[per_point("mask", 1)] * self.mask,
+            *([per_point("mask", 1)] if self.mask else []),
             Tensor("weight", self.weight_shape, self.dtype, fixed),
-            *[Tensor("bias", (self.out_channels,), str(self.out_dtype), fixed)] * self.bias,
+            *(
+                [Tensor("bias", (self.out_channels,), str(self.out_dtype), fixed)]
+                if self.bias
+                else []
+            ),
         ]
 
     def outputs(self) -> Sequence[Tensor]:
@@ -104,7 +108,7 @@ class DeformableConv(Points, Grouped):
             return Operand(name, outer * (count * positions) + index * step, stride)
 
         offsets = [channel("offset", point * 2 + d, 2 * self.points) for d in (0, 1)]
-        return offsets + [channel("mask", point, self.points)] * self.mask
+        return offsets + ([channel("mask", point, self.points)] if self.mask else [])
 
     def locate(
         self, m: Maths, values: Sequence[Expr], outer: Expr, point: Expr, at: Sequence[Expr]

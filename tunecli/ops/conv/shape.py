@@ -139,8 +139,10 @@ class ConvShape(Typed):
         default = self.default_weight_layout()
         weight_layout = (self.weight_layout or default).strip().upper()
         if sorted(weight_layout) != sorted(default):
-            blocked = "blocked layouts are a template's own affair: " * (
-                not weight_layout.isalpha()
+            blocked = (
+                "blocked layouts are a template's own affair: "
+                if not weight_layout.isalpha()
+                else ""
             )
             raise KeyProblem(
                 "weight_layout", f"{blocked}use the letters of {default}, in any order"

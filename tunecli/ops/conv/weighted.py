@@ -96,7 +96,7 @@ class Finished(Weighted):
         ]
         if self.bias:
             found.append(Tensor("bias", (out_channels,), y.dtype, self.constant_weights))
-        return found + [Tensor("residual", y.shape, y.dtype)] * self.takes_residual
+        return found + ([Tensor("residual", y.shape, y.dtype)] if self.takes_residual else [])
 
     def _finish(self, sums: np.ndarray, bias: Any, residual: Any) -> np.ndarray:
         """With the channels last."""

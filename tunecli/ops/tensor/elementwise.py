@@ -255,7 +255,7 @@ class SincBackward(_Periodic):
     accumulate: bool = Field(False, description="adds the result to an existing gradient")
 
     def inputs(self) -> Sequence[Tensor]:
-        names = ["input", "grad_output"] + ["existing"] * self.accumulate
+        names = ["input", "grad_output"] + (["existing"] if self.accumulate else [])
         return [Tensor(name, self.input, self.dtype) for name in names]
 
     def outputs(self) -> Sequence[Tensor]:

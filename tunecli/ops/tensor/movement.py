@@ -80,8 +80,11 @@ class Movement(Shaped):
             own = (out - run.outs.start) // run.outs.step * run.direction + run.first
             index = own if index is None else m.select(out < run.outs.start, index, own)
         first, last, step = runs[0].outs.start, runs[-1].outs[-1], runs[0].outs.step
-        inside = [out >= first] * (first > 0) + [out <= last] * (last < self.out_shape[axis] - 1)
-        inside += [m.equal((out - first) % step, 0)] * (step > 1)
+        inside = [out >= first] if first > 0 else []
+        if last < self.out_shape[axis] - 1:
+            inside.append(out <= last)
+        if step > 1:
+            inside.append(m.equal((out - first) % step, 0))
         return m.clamp(index, 0, size - 1), m.all(*inside)
 
     def define(self, tensors: dict[str, Any]) -> Sequence[Any]:

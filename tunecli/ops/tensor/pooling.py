@@ -130,7 +130,7 @@ class MaxPool(FreeImage, Pooling):
     def outputs(self) -> Sequence[Tensor]:
         return [
             *super().outputs(),
-            *[Tensor("indices", self.out_shape, "int64")] * self.return_indices,
+            *([Tensor("indices", self.out_shape, "int64")] if self.return_indices else []),
         ]
 
     def default_tolerance(self) -> float:

@@ -57,7 +57,9 @@ def _read(
     if form == "autotvm":
         autotvm.read(text_lines(path), into)
         return "an AutoTVM log"
-    return "a benchdnn file" + " of deconvolutions" * (batch.read(path, driver, into) == "deconv")
+    if batch.read(path, driver, into) == "deconv":
+        return "a benchdnn file of deconvolutions"
+    return "a benchdnn file"
 
 
 def import_file(

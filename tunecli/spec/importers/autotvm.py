@@ -150,7 +150,8 @@ def read(lines: Sequence[str], reading: Reading) -> None:
                 if (spelt := repr((task, args))) not in keys:
                     workload = reading.validated(_keys(task, args))
                     keys[spelt] = workload.key
-                    reading.workloads += [workload] * (workload.key not in best_s)
+                    if workload.key not in best_s:
+                        reading.workloads.append(workload)
                 times, machine = best_s[keys[spelt]], _machine(target)
                 if seconds is not None and 0 < seconds < 1e9:
                     times[machine] = min(seconds, times.get(machine, seconds))

@@ -75,6 +75,8 @@ class Reading:
         lines = []
         for why, places in self.omissions.items():
             more = len(places) - _PLACES_SHOWN
-            where = ", ".join(list(places)[:_PLACES_SHOWN]) + f" and {more} more" * (more > 0)
+            where = ", ".join(list(places)[:_PLACES_SHOWN])
+            if more > 0:
+                where += f" and {more} more"
             lines.append(f"{why} ({where})")
         return lines

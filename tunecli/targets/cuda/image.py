@@ -82,7 +82,8 @@ class Image:
         dynamic_bytes = 0
         if isinstance(program, EmittedProgram):  # TVM's headers would double the time to compile
             source = program.prelude + generated[generated.index(_KERNEL) :]
-            arch += "a" * bool(re.search(r"wgmma_\w+<\d", generated))
+            if re.search(r"wgmma_\w+<\d", generated):
+                arch += "a"
             dynamic_bytes = program.shared_bytes
         source, cubin, resources = _compile_without_spills(source, arch)
         resources["shared_bytes"] += dynamic_bytes

@@ -111,7 +111,8 @@ class GuidedSearch(Strategy):
         for a, b in itertools.permutations(leaders, 2):
             if a.template == b.template:
                 mix = {k: self.rng.choice([a, b]).config[k] for k in a.config}
-                found += [Candidate(a.template, mix)] * self.spaces[a.template].holds(mix)
+                if self.spaces[a.template].holds(mix):
+                    found.append(Candidate(a.template, mix))
         return found
 
     def _pool(self) -> list[Candidate]:

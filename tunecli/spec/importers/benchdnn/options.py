@@ -110,7 +110,7 @@ def layer(problem: Descriptor, transposed: bool, chosen: Keys) -> tuple[Keys, st
     keys |= {key: [window[key] for window in windows] for key in windows[0]}
     sizes, given = keys["input"], [axis.size for axis in problem.axes]
     keys |= {
-        "op": f"conv{len(windows)}d{'_transpose' * transposed}{suffix}",
+        "op": f"conv{len(windows)}d{('_transpose' if transposed else '')}{suffix}",
         "layout": layout,
         "input": [int(chosen["mb"]) or problem.batch, *sizes, problem.channels],
         "out_channels": problem.out_channels,

@@ -75,7 +75,7 @@ class Graph:
             except Unsupported as error:
                 parts, self.refusals[node.output[0]] = [], str(error)
             self._origins |= {part.output[0]: node for part in parts}
-            for part in parts or [node] * bool(node.output):
+            for part in parts or ([node] if node.output else []):
                 self._add(part)
 
     def _add(self, node: Any) -> None:

@@ -299,7 +299,7 @@ def _conv(s: Step) -> Item:
     steady = not str(own["padding"]).startswith("SAME") or set(layer["stride"]) == {1}
     steady = steady and "output_shape" not in s.given
     _require(steady or _fixed(*x.shape[2:]), "its padding depends on a size that varies")
-    names = ["groups", "stride", "dilation", "padding"] + ["output_padding"] * transposed
+    names = ["groups", "stride", "dilation", "padding"] + (["output_padding"] if transposed else [])
     keys = {name: layer[name] for name in names}
     return s.builder.conv(keys, x, s.input(1), s.input(2), transposed)
 

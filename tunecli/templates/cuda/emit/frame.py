@@ -399,8 +399,11 @@ class Launch(Emitter, Step):
         for tag, (variable, extent) in reversed(axes.items()):
             axis = tirx.IterVar(ir.Range(0, extent), variable, tirx.IterVar.ThreadIndex, tag)
             body = tirx.AttrStmt(axis, "thread_extent", self.index(extent), body)
-        options = ["tirx.use_programtic_dependent_launch"] * self._overlaps  # TVM's spelling
-        options += ["tirx.use_dyn_shared_memory"] * bool(self.shared_bytes)
+        options = []
+        if self._overlaps:
+            options.append("tirx.use_programtic_dependent_launch")  # TVM's spelling
+        if self.shared_bytes:
+            options.append("tirx.use_dyn_shared_memory")
         attributes = {
             "global_symbol": self.name,
             "calling_conv": 2,  # launched from the host

@@ -66,7 +66,7 @@ class Implicit(Method):
         self.add_engine_knobs(space, task)
         # `repack` copies the input first, its channels last and padded to that multiple.
         vector, full = vector_width(layer.x, layer.in_channels), widest(dtype)
-        in_place = [0] * (vector * ITEM_BYTES[dtype] >= 4)  # the least that cp.async moves
+        in_place = [0] if vector * ITEM_BYTES[dtype] >= 4 else []  # the least that cp.async moves
         space.knob("repack", in_place + [n for n in (4, 8) if vector < n <= full])
         space.knob("through_l1", [False, True] if layer.taps > 1 else [False])
         space.knob("split", [n for n in _SPLITS if n == 1 or 32 * n <= Shape.of(layer).depth])

@@ -224,8 +224,8 @@ class Depthwise(Algorithm):
             own = packed + f.let(ravel([*taps, 0], kernel) * cin * self.lanes)
             weights: dict[int, Expr] = {}  # each is loaded when first met, or they would spill
             for column, meetings in _columns(w, self.rows).items():
-                inside = [start + column >= 0] * (column < 0)
-                inside += [start + column < w.size] * (column >= inputs_left)
+                inside = [start + column >= 0] if column < 0 else []
+                inside += [start + column < w.size] if column >= inputs_left else []
                 value = f.let(
                     f.load(source, column * pixel, self._lanes(f, group, cin, f.all(*inside)))
                 )

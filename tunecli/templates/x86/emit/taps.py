@@ -29,7 +29,9 @@ def tap_loop(f: Emitter, w: Window, out: Expr, padded: bool = False) -> Iterator
     if not w.transposed:
         with f.loop(w.kernel, name="tap") as tap:
             at = f.let(out * w.stride + tap * w.dilation - w.before)
-            inside = [at >= 0] * (w.before > 0) + [at < w.size] * maybe(w.after > 0)
+            inside = [at >= 0] if w.before > 0 else []
+            if maybe(w.after > 0):
+                inside.append(at < w.size)
             with f.when(padded or f.all(*inside)):
                 yield tap, at
         return

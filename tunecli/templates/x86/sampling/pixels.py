@@ -41,7 +41,7 @@ class PixelStream(Stream):
         most = max(op.channels, op.parts(op.out_shape)[1])
         full = min(width, 1 << (most - 1).bit_length())
         narrower = [n for n in (full // 2, full // 4) if n >= 4 and most < 2 * width]
-        space.knob("lanes", [full, *narrower, *[1] * (not op.channels_last or most <= 4)])
+        space.knob("lanes", [full, *narrower, *([1] if not op.channels_last or most <= 4 else [])])
         space.knob(
             "block", [n for n in (1, 2, 3, 4, 6, 8) if n <= most], min(4, ceil_div(most, full))
         )

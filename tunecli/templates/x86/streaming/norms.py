@@ -140,7 +140,9 @@ class Images(Normalising):
 
     @property
     def _table_names(self) -> tuple[str, ...]:
-        return _TABLES + ("slope",) * ("slope" in self.op.tail.names and not self.by_element)
+        if "slope" in self.op.tail.names and not self.by_element:
+            return (*_TABLES, "slope")
+        return _TABLES
 
     @property
     def _table_length(self) -> int:

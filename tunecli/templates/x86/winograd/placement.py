@@ -54,7 +54,10 @@ class Placement:
                 at += self._origin[d] + j * pitch
                 lowest += self._bounds[d][0] + min(ends)
                 highest += self._bounds[d][1] + max(ends)
-            tests += [at >= 0] * maybe(lowest < 0) + [at < extent] * maybe(highest >= extent)
+            if maybe(lowest < 0):
+                tests.append(at >= 0)
+            if maybe(highest >= extent):
+                tests.append(at < extent)
         return self.f.all(*tests)
 
     def offsets(self, spatial: Sequence[int]) -> Callable[[Index], Expr]:

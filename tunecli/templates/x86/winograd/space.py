@@ -53,7 +53,7 @@ def _add_tiles(space: Space, layer: Layer) -> dict[str, list[int]]:
         tiles[c] = {way: _tile_choices(w, *way) for way in ways}
         space.knob(f"tile_{c}", sorted({t for choices in tiles[c].values() for t in choices}))
         space.knob(f"piece_{c}", pieces)
-        space.couple(f"tile_{c}", f"piece_{c}", *["nest"] * (c == "w"))
+        space.couple(f"tile_{c}", f"piece_{c}", *(["nest"] if c == "w" else []))
     space.knob("nest", [0, *nests])
 
     def suited(config: Config) -> bool:
