@@ -25,7 +25,7 @@ from tunecli.spec.workloads import load_workloads
 from tunecli.targets.backend import describe
 from tunecli.templates import templates
 from tunecli.templates.x86.emit.frame import Function
-from tunecli.templates.x86.emit.pieces import Grid, Side, pieces_per_home
+from tunecli.templates.x86.emit.pieces import PieceGrid, Side, pieces_per_home
 from tunecli.templates.x86.winograd.guarded import Guard
 
 # Each core's speed. Efficiency cores, or cores that a neighbour shares, run at about half.
@@ -42,7 +42,7 @@ def sizes(side: Side, homes: int, pieces: int = 1) -> list[int]:
     return [end - start for start, end in itertools.pairwise(starts)]
 
 
-def grid_pieces(grid: Grid, threads: int) -> list[int]:
+def grid_pieces(grid: PieceGrid, threads: int) -> list[int]:
     cuts = grid.cuts(threads)
     pixels = sizes(grid.pixels, cuts.pixel_homes, cuts.pixel_pieces)
     channels = sizes(grid.channels, cuts.channel_homes, cuts.channel_pieces)
@@ -63,7 +63,7 @@ def main_loop(workload: Workload, cpu: Cpu) -> tuple[str, list[int]]:
     loops: list[tuple[float, list[int]]] = []
     announced: list[float] = []  # the cycles of a loop whose items are yet to come
 
-    def parallel_grid(f: Function, grid: Grid, real: Any = Function.parallel_grid) -> Any:
+    def parallel_grid(f: Function, grid: PieceGrid, real: Any = Function.parallel_grid) -> Any:
         loops.append((grid.cycles, grid_pieces(grid, cpu.threads)))
         return real(f, grid)
 

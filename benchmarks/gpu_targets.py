@@ -25,7 +25,7 @@ from tunecli.core.settings import Settings
 from tunecli.measure.cuda_pool import CudaPool
 from tunecli.measure.trial import compiled
 from tunecli.peers import pytorch, torch_cudnn, torch_graph
-from tunecli.peers.base import Unsupported
+from tunecli.peers.base import NotOffered
 from tunecli.spec.workloads import load_workloads
 from tunecli.targets.backend import describe
 from tunecli.targets.cuda import graphs
@@ -65,7 +65,7 @@ def cudnn_micros(op: object, tensors: dict, tf32: bool) -> float:
     for form in torch_graph.eager, *torch_cudnn.FORMS.values():
         try:
             times.append(micros(form(op, tensors)))
-        except Unsupported:
+        except NotOffered:
             continue
     return min(times)
 

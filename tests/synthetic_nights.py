@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tunecli.report.dashboard.history import Archive, Point, Run, Track
+from tunecli.report.dashboard.history import Archive, BenchRun, Point, Track
 from tunecli.report.dashboard.trends import ALARMS, overview_of
 
 THRESHOLD = 0.1
@@ -20,7 +20,7 @@ def archive_of(nights):
     """`nights[run][workload]` is a `Point`. The workloads are named by their numbers."""
     names = [str(number) for number in range(len(nights[0]))]
     runs = [
-        Run(Path(), str(number), None, None, {}, frozenset(), frozenset(names), False)
+        BenchRun(Path(), str(number), None, None, {}, frozenset(), frozenset(names), False)
         for number in range(len(nights))
     ]
     tracks = [Track("machine", name, None, "conv2d") for name in names]

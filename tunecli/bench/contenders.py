@@ -18,7 +18,7 @@ from tunecli.measure.oracle import Case
 from tunecli.measure.timing import Clock
 from tunecli.measure.trial import Fixture, Job
 from tunecli.peers import Peer
-from tunecli.peers.base import Unsupported, aligned
+from tunecli.peers.base import NotOffered, aligned
 from tunecli.peers.forms import allowances, forms
 from tunecli.runtime.library import load
 from tunecli.runtime.manifest import add_to_manifest
@@ -196,7 +196,7 @@ def enter_peer(peer: Peer, job: Job, shared: Path) -> Timing:
                     outputs[0][excused] = wanted[excused]
                 checked = job.judge(case.error(outputs))
             except Exception as error:  # each library refuses with exceptions of its own
-                if str(error) or not isinstance(error, Unsupported):
+                if str(error) or not isinstance(error, NotOffered):
                     failures.append(Timing(status="unsupported", message=_reason(error)))
                 continue
             if checked.status == "wrong":

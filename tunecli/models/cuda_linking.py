@@ -19,7 +19,7 @@ from tunecli.templates.cuda.emit.host import Start
 
 
 def compile_node(cache: Cache, gpu: Gpu, order: Order) -> Entry:
-    from tunecli.targets.cuda.image import Image
+    from tunecli.targets.cuda.image import DeviceImage
 
     name = order.candidate.template
     program = templates(gpu.kind)[name].build(order.op, gpu, order.candidate.config)
@@ -28,7 +28,7 @@ def compile_node(cache: Cache, gpu: Gpu, order: Order) -> Entry:
     program = program.renamed(f"{order.key}_")
     starts = {function: list(map(asdict, own)) for function, own in program.starts.items()}
     with tempfile.NamedTemporaryFile(suffix=".module") as file:
-        (path := Path(file.name)).write_bytes(Image.build(program, gpu)[0].device)
+        (path := Path(file.name)).write_bytes(DeviceImage.build(program, gpu)[0].device)
         return cache.write(
             order.key, {"signature": program.signature.to_json(), "starts": starts}, path
         )

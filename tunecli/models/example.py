@@ -11,7 +11,7 @@ from tunecli.core.machine import usable_cores
 from tunecli.models.agreement import distance
 from tunecli.runtime.host import HostTurn, has_host, host_reason
 from tunecli.spec.importers.onnx import examples
-from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.graph import ModelGraph
 from tunecli.spec.importers.onnx.protos import is_random
 from tunecli.spec.writing import one_line
 
@@ -28,9 +28,9 @@ class Example:
         seed: int = 0,
     ) -> None:
         self._path, self._proto, self.inputs, self._given = path, proto, inputs, given
-        self._seed, self.graph = seed, Graph(proto, inputs)
+        self._seed, self.graph = seed, ModelGraph(proto, inputs)
         if seen := self._observed():
-            self.graph = Graph(proto, inputs, seen)
+            self.graph = ModelGraph(proto, inputs, seen)
 
     @cached_property
     def feeds(self) -> dict[str, Any]:

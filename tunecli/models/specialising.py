@@ -16,7 +16,7 @@ from tunecli.models.compiler import Compiler
 from tunecli.runtime.host import has_host
 from tunecli.runtime.model import Call
 from tunecli.runtime.turns import Fit, NativeTurn, SizedTurn
-from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.graph import ModelGraph
 from tunecli.spec.importers.onnx.translation import translate
 
 
@@ -28,7 +28,7 @@ def specialised(turn: SizedTurn, values: Sequence[Any]) -> Call:
         name: helper.make_tensor_type_proto(helper.np_dtype_to_tensor_dtype(x.dtype), x.shape)
         for name, x in zip(turn.inputs, values, strict=True)
     }
-    graph = Graph(onnx.load_from_string(turn.source()), types)
+    graph = ModelGraph(onnx.load_from_string(turn.source()), types)
     try:
         piece = translate(graph, graph.nodes, turn.outputs)
         constants = piece.graph.constant_arrays(piece.sources)

@@ -20,7 +20,7 @@ from tunecli.ops.base import Arrays, Op
 NARROW = ("float16", "bfloat16")
 
 
-class Unsupported(Exception):
+class NotOffered(Exception):
     """The library lacks this operator, or this way does not apply to it."""
 
 

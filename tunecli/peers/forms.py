@@ -13,7 +13,7 @@ from tunecli.ops.conv.layer import Layer
 from tunecli.ops.conv.shape import ConvShape
 from tunecli.ops.sampling.crop import CropAndResize
 from tunecli.ops.sampling.resize import Resampling
-from tunecli.ops.sampling.roi import Regions
+from tunecli.ops.sampling.roi import RoiPooling
 from tunecli.ops.tensor.elementwise import Quantize
 
 
@@ -87,7 +87,7 @@ def allowances(op: Op, arrays: Arrays) -> Callable[[np.ndarray, np.ndarray], Any
     """
     if isinstance(op, Quantize):  # multiplying by the scale's inverse moves values across ties
         return lambda out, wanted: abs(out.astype(np.int32) - wanted) == 1
-    if isinstance(op, Regions):
+    if isinstance(op, RoiPooling):
         images, corners = arrays["rois"][:, 0], arrays["rois"][:, 1:]
     elif isinstance(op, CropAndResize):
         images, corners = arrays["box_indices"], arrays["boxes"]

@@ -21,7 +21,7 @@ from tunecli.ops.conv.chain import Chain
 from tunecli.ops.conv.forward import AnyConv
 from tunecli.ops.formula import Formula, X
 from tunecli.peers import Peer
-from tunecli.peers.base import Run, Unsupported, from_channels_first, to_channels_first
+from tunecli.peers.base import NotOffered, Run, from_channels_first, to_channels_first
 from tunecli.peers.forms import pads, steps, weight_form
 
 VERSION = ncnn.__version__
@@ -63,7 +63,7 @@ def set_up(peer: Peer, target: Cpu) -> None:
 
 
 @dataclass
-class _Model:
+class _NetFiles:
     """The text of a .param file and the bytes of a .bin file."""
 
     lines: list[str] = field(default_factory=list)
@@ -93,7 +93,7 @@ class _Model:
             Path(folder, "param").write_text("\n".join([*head, *self.lines, ""]))
             Path(folder, "bin").write_bytes(b"".join(self.weights))
             if net.load_param(f"{folder}/param") or net.load_model(f"{folder}/bin"):
-                raise Unsupported("ncnn refused the model")
+                raise NotOffered("ncnn refused the model")
         return net
 
 
@@ -110,7 +110,7 @@ def _convolution(conv: AnyConv, weight: np.ndarray, groups: int) -> tuple[str, S
         weight = weight.reshape(groups, -1, *shape[1:]).swapaxes(1, 2)
     before, after = zip(*pads(conv), strict=True)
     if min(before + after) < 0:
-        raise Unsupported("ncnn has no negative padding")
+        raise NotOffered("ncnn has no negative padding")
     by_axis = {_KERNEL: conv.kernel, _DILATION: conv.dilation, _STRIDE: conv.stride}
     by_axis |= {_BEFORE: before, _AFTER: after}
     if conv.transposed:
@@ -139,11 +139,11 @@ def _fused(epilogue: Formula) -> Settings | None:
     return {_ACTIVATION: code} | ({_ITS_NUMBERS: numbers} if numbers else {})
 
 
-def _epilogue(model: _Model, formula: Formula, blobs: dict[str, str]) -> str:
+def _epilogue(model: _NetFiles, formula: Formula, blobs: dict[str, str]) -> str:
     """A sum with the residual, and activations. Each blob may be read only once."""
     if not formula.args:
         if formula.value is not None or formula.text not in blobs:
-            raise Unsupported("the epilogue has no form in ncnn's layers here")
+            raise NotOffered("the epilogue has no form in ncnn's layers here")
         return blobs.pop(formula.text)
     first = _epilogue(model, formula.args[0], blobs)
     if formula.kind == "+":
@@ -151,14 +151,14 @@ def _epilogue(model: _Model, formula: Formula, blobs: dict[str, str]) -> str:
     if formula.kind == "leaky_relu" and formula.args[1].value is not None:
         return model.layer("ReLU", [first], {0: float(formula.args[1].value)})[0]
     if formula.kind not in _LAYERS:
-        raise Unsupported(f"the epilogue's {formula.kind} has no form in ncnn's layers here")
+        raise NotOffered(f"the epilogue's {formula.kind} has no form in ncnn's layers here")
     kind, settings = _LAYERS[formula.kind]
     return model.layer(kind, [first], settings)[0]
 
 
-def _build(op: AnyConv | Chain, arrays: Arrays) -> tuple[_Model, dict[str, str], str]:
+def _build(op: AnyConv | Chain, arrays: Arrays) -> tuple[_NetFiles, dict[str, str], str]:
     """The model, the blob of each input, and that of the output."""
-    model = _Model()
+    model = _NetFiles()
     inputs = {t.name: model.layer("Input", [], {})[0] for t in op.inputs() if not t.constant}
     y, residuals = inputs["input"], [inputs.get("residual", "")]
     if isinstance(op, Chain) and (readers := sum(bool(x.residual) for x in op.lowered())):
@@ -207,17 +207,17 @@ def _caller(net: Any, feeds: list[dict[str, Any]], output: str) -> tuple[Callabl
 
 def _run(op: Op, arrays: Arrays, target: Cpu, algorithms: Sequence[str]) -> Run:
     if not isinstance(op, AnyConv | Chain):
-        raise Unsupported(f"ncnn is timed on convolutions only, and not on {op.op}")
+        raise NotOffered(f"ncnn is timed on convolutions only, and not on {op.op}")
     if any(tensor.dtype != "float32" for tensor in (*op.inputs(), *op.outputs())):
-        raise Unsupported("ncnn is timed in float32 only")
+        raise NotOffered("ncnn is timed in float32 only")
     if not all(layer.constant_weights for layer in op.lowered()):
-        raise Unsupported("ncnn is timed with constant weights only")
+        raise NotOffered("ncnn is timed with constant weights only")
     if any(conv.rank == 3 or (conv.rank == 1 and conv.transposed) for conv, _ in steps(op)):
-        raise Unsupported("ncnn has only a scalar loop for it")  # 1-D is also tried as 2-D
+        raise NotOffered("ncnn has only a scalar loop for it")  # 1-D is also tried as 2-D
     dense = [conv for conv, layer in steps(op) if conv.rank == 2 and not conv.transposed]
     tiled = any(tuple(conv.kernel) == (3, 3) and max(conv.stride) == 1 for conv in dense)
     if algorithms != _ALGORITHMS and not (dense and (tiled or not algorithms)):
-        raise Unsupported  # the choice would change nothing
+        raise NotOffered  # the choice would change nothing
     model, inputs, output = _build(op, arrays)
     images = {b: arrays[name].transpose(to_channels_first(op.layout)) for name, b in inputs.items()}
     batch = op.lowered()[0].batch
@@ -240,7 +240,7 @@ WAYS = {
 
 
 def sweep(size: int, target: Cpu) -> Callable[[], Any]:
-    model, mean, whole = _Model(), 0, 4
+    model, mean, whole = _NetFiles(), 0, 4
     (image,) = model.layer("Input", [], {})
     (output,) = model.layer("Pooling", [image], {mean: 1, whole: 1})
     planes = np.ones((size // 4 // 4096 // 16 * 16, 64, 64), "float32")

@@ -16,8 +16,8 @@ from tunecli.ops.conv.matmul import Matmul
 from tunecli.ops.formula import Formula
 from tunecli.peers.base import (
     NARROW,
+    NotOffered,
     Run,
-    Unsupported,
     Way,
     aligned,
     from_channels_first,
@@ -40,7 +40,7 @@ def element_type(dtype: str) -> int:
     return helper.np_dtype_to_tensor_dtype(numpy_dtype(dtype))
 
 
-class Graph:
+class PeerGraph:
     """With `widen`, 16-bit tensors are cast to float32 on the way in and back on the way out."""
 
     def __init__(
@@ -133,11 +133,11 @@ class Graph:
 def ways(compiler: Compiler) -> dict[str, Way]:
     def run(op: Op, arrays: Arrays, target: Target, widen: bool, direct: bool) -> Run:
         if widen and not any(tensor.dtype in NARROW for tensor in op.inputs()):
-            raise Unsupported
-        graph = Graph(op.inputs(), arrays, widen, direct)
+            raise NotOffered
+        graph = PeerGraph(op.inputs(), arrays, widen, direct)
         results = build(op, graph)
         if direct and not graph.went_direct:
-            raise Unsupported
+            raise NotOffered
         return graph.run(results, op.outputs(), compiler, target)
 
     return {
@@ -151,14 +151,14 @@ def ways(compiler: Compiler) -> dict[str, Way]:
 
 def streaming(compiler: Compiler, size: int, target: Target) -> Callable[[], Any]:
     half = Tensor("input", (size // 8 // 4096, 4096), "float32")
-    graph = Graph([half], {"input": aligned(half, np.ones(half.shape, "float32"))})
+    graph = PeerGraph([half], {"input": aligned(half, np.ones(half.shape, "float32"))})
     return graph.run([graph.node("Relu", "input")], [half], compiler, target).call
 
 
 @singledispatch
-def build(op: Op, g: Graph) -> Sequence[Value]:
+def build(op: Op, g: PeerGraph) -> Sequence[Value]:
     """Add the operator's nodes, and give its outputs."""
-    raise Unsupported(f"ONNX has no {op.op}")
+    raise NotOffered(f"ONNX has no {op.op}")
 
 
 def flat_pads(op: Any) -> list[int]:
@@ -171,7 +171,7 @@ def window(op: Any) -> dict[str, Any]:
     return {"kernel_shape": op.kernel, "pads": flat_pads(op), **spacing}
 
 
-def formula_nodes(g: Graph, formula: Formula, values: Mapping[str, Value], dtype: str) -> Value:
+def formula_nodes(g: PeerGraph, formula: Formula, values: Mapping[str, Value], dtype: str) -> Value:
     def leaf(part: Formula) -> Value:
         return values[part.text] if part.value is None else g.number(part.value, dtype)
 
@@ -201,7 +201,7 @@ def formula_nodes(g: Graph, formula: Formula, values: Mapping[str, Value], dtype
 
 
 @build.register
-def _convolutions(op: AnyConv | Chain, g: Graph) -> Sequence[Value]:
+def _convolutions(op: AnyConv | Chain, g: PeerGraph) -> Sequence[Value]:
     y = x = g.image("input", op.layout)
     for conv, layer in steps(op):
         order, shape = weight_form(conv)
@@ -225,7 +225,7 @@ def _convolutions(op: AnyConv | Chain, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _matmul(op: Matmul, g: Graph) -> Sequence[Value]:
+def _matmul(op: Matmul, g: PeerGraph) -> Sequence[Value]:
     swap = [0, 2, 1] if op.batch else [1, 0]
     a = g.transpose(g.values["input"], swap) if op.transpose_a else g.values["input"]
     b = g.transpose(g.values["weight"], swap) if op.transpose_b else g.values["weight"]

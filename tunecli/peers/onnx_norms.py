@@ -6,17 +6,17 @@ import numpy as np
 
 from tunecli.ops.tensor.norms import BatchNorm, ChannelNorm, LayerNorm, Norm
 from tunecli.ops.tensor.reduction import GlobalPool, Reduction, Softmax
-from tunecli.peers.onnx_graph import Graph, Value, build, formula_nodes
+from tunecli.peers.onnx_graph import PeerGraph, Value, build, formula_nodes
 
 
-def _affine(op: Norm, g: Graph) -> list[Value]:
+def _affine(op: Norm, g: PeerGraph) -> list[Value]:
     """The weight and the bias, which ONNX cannot do without."""
     neutral = {"weight": np.ones(op.parameter_shape), "bias": np.zeros(op.parameter_shape)}
     return [g.values.get(name, g.number(value, op.dtype)) for name, value in neutral.items()]
 
 
 @build.register
-def _channel_norm(op: ChannelNorm, g: Graph) -> Sequence[Value]:
+def _channel_norm(op: ChannelNorm, g: PeerGraph) -> Sequence[Value]:
     x, affine, spread = g.image("input", op.layout), _affine(op, g), [-1] + [1] * op.rank
     if isinstance(op, BatchNorm):
         given = g.values["mean"], g.values["variance"]
@@ -35,7 +35,7 @@ def _channel_norm(op: ChannelNorm, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _layer_norm(op: LayerNorm, g: Graph) -> Sequence[Value]:
+def _layer_norm(op: LayerNorm, g: PeerGraph) -> Sequence[Value]:
     x = g.values["input"]
     if op.centred:
         y = g.node("LayerNormalization", x, *_affine(op, g), axis=op.axis, epsilon=op.epsilon)
@@ -48,7 +48,7 @@ def _layer_norm(op: LayerNorm, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _reduce(op: Reduction, g: Graph) -> Sequence[Value]:
+def _reduce(op: Reduction, g: PeerGraph) -> Sequence[Value]:
     if isinstance(op, GlobalPool) and not g.as_given(op.channels_last):
         kind = "GlobalAveragePool" if op.how == "mean" else "GlobalMaxPool"
         return [g.in_layout(g.node(kind, g.image("input", op.layout)), op.layout)]
@@ -56,5 +56,5 @@ def _reduce(op: Reduction, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _softmax(op: Softmax, g: Graph) -> Sequence[Value]:
+def _softmax(op: Softmax, g: PeerGraph) -> Sequence[Value]:
     return [g.node("LogSoftmax" if op.log else "Softmax", g.values["input"], axis=op.axis)]

@@ -13,16 +13,16 @@ from tunecli.ops.sampling.roi import RoiAlign, RoiPool
 from tunecli.ops.tensor.elementwise import Prelu, Quantize, Round
 from tunecli.ops.tensor.movement import Pad
 from tunecli.ops.tensor.pooling import AveragePool, BoxBlur, MaxPool
-from tunecli.peers.base import Unsupported
+from tunecli.peers.base import NotOffered
 from tunecli.peers.forms import by_size, weight_form
-from tunecli.peers.onnx_graph import ABSENT, MICROSOFT, Graph, Value, build, flat_pads, window
+from tunecli.peers.onnx_graph import ABSENT, MICROSOFT, PeerGraph, Value, build, flat_pads, window
 
 
 @build.register
-def _resize(op: Resampling, g: Graph) -> Sequence[Value]:
+def _resize(op: Resampling, g: PeerGraph) -> Sequence[Value]:
     coordinates, rule = op.rules()
     if op.method == "nearest" and rule.rounding == "round":
-        raise Unsupported("ONNX's Resize does not round ties to even")
+        raise NotOffered("ONNX's Resize does not round ties to even")
     direct = g.as_given(op.channels_last)  # Resize takes any axes, and has fast paths for both
     order = op.ordered if direct else lambda batch, channel, rest: (batch, channel, *rest)
     extent: list[Value] = [np.array(order(1, 1, list(map(float, op.scales()))), "float32")]
@@ -43,21 +43,21 @@ def _resize(op: Resampling, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _grid_sample(op: GridSample, g: Graph) -> Sequence[Value]:
+def _grid_sample(op: GridSample, g: PeerGraph) -> Sequence[Value]:
     how = {"mode": op.method, "padding_mode": op.padding_mode, "align_corners": op.align_corners}
     y = g.node("GridSample", g.image("input", op.layout), g.values["grid"], **how)
     return [g.in_layout(y, op.layout)]
 
 
 @build.register
-def _roi_pool(op: RoiPool, g: Graph) -> Sequence[Value]:
+def _roi_pool(op: RoiPool, g: PeerGraph) -> Sequence[Value]:
     how = {"pooled_shape": op.size, "spatial_scale": op.spatial_scale}
     y = g.node("MaxRoiPool", g.image("input", op.layout), g.values["rois"], **how)
     return [g.in_layout(y, op.layout)]
 
 
 @build.register
-def _roi_align(op: RoiAlign, g: Graph) -> Sequence[Value]:
+def _roi_align(op: RoiAlign, g: PeerGraph) -> Sequence[Value]:
     images, boxes = g.node("Split", g.values["rois"], np.array([1, 4]), axis=1, outputs=2)
     y = g.node(
         "RoiAlign",
@@ -74,7 +74,7 @@ def _roi_align(op: RoiAlign, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _crop_and_resize(op: CropAndResize, g: Graph) -> Sequence[Value]:
+def _crop_and_resize(op: CropAndResize, g: PeerGraph) -> Sequence[Value]:
     y = g.node(
         "CropAndResize",
         g.image("input", op.layout),
@@ -87,7 +87,7 @@ def _crop_and_resize(op: CropAndResize, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _deformable(op: DeformableConv, g: Graph) -> Sequence[Value]:
+def _deformable(op: DeformableConv, g: PeerGraph) -> Sequence[Value]:
     x, offset = g.image("input", op.layout), g.image("offset", op.layout)
     weight = g.transpose(g.values["weight"], weight_form(op)[0])
     rest = [g.values.get("bias", np.zeros(op.out_channels, g.number(0, op.dtype).dtype))]
@@ -98,7 +98,7 @@ def _deformable(op: DeformableConv, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _max_pool(op: MaxPool, g: Graph) -> Sequence[Value]:
+def _max_pool(op: MaxPool, g: PeerGraph) -> Sequence[Value]:
     how, x = window(op) | {"ceil_mode": op.ceil_mode}, g.image("input", op.layout)
     if not op.return_indices:
         return [g.in_layout(g.node("MaxPool", x, **how), op.layout)]
@@ -108,39 +108,39 @@ def _max_pool(op: MaxPool, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _average_pool(op: AveragePool, g: Graph) -> Sequence[Value]:
+def _average_pool(op: AveragePool, g: PeerGraph) -> Sequence[Value]:
     how = window(op) | {"ceil_mode": op.ceil_mode, "count_include_pad": op.count_include_pad}
     return [g.in_layout(g.node("AveragePool", g.image("input", op.layout), **how), op.layout)]
 
 
 @build.register
-def _box_blur(op: BoxBlur, g: Graph) -> Sequence[Value]:
+def _box_blur(op: BoxBlur, g: PeerGraph) -> Sequence[Value]:
     sides = [w.before for w in op.windows] + [w.after for w in op.windows]
     how = {"kernel_shape": op.kernel, "pads": sides, "count_include_pad": 1}
     return [g.in_layout(g.node("AveragePool", g.image("input", op.layout), **how), op.layout)]
 
 
 @build.register
-def _pad(op: Pad, g: Graph) -> Sequence[Value]:
+def _pad(op: Pad, g: PeerGraph) -> Sequence[Value]:
     if op.mode == "symmetric":
-        raise Unsupported("ONNX has no symmetric padding")
+        raise NotOffered("ONNX has no symmetric padding")
     sides, value = np.array(flat_pads(op)), g.number(op.value, op.dtype)
     return [g.node("Pad", g.values["input"], sides, value, mode=op.mode)]
 
 
 @build.register
-def _prelu(op: Prelu, g: Graph) -> Sequence[Value]:
+def _prelu(op: Prelu, g: PeerGraph) -> Sequence[Value]:
     slope = g.reshape(g.values["slope"], [-1] + [1] * (len(op.input) - 1 - (op.axis or 0)))
     return [g.node("PRelu", g.values["input"], slope)]
 
 
 @build.register
-def _quantize(op: Quantize, g: Graph) -> Sequence[Value]:
+def _quantize(op: Quantize, g: PeerGraph) -> Sequence[Value]:
     shape = [-1] if op.per_channel else []
     constants = (g.reshape(g.values[name], shape) for name in ("scale", "zero_point"))
     return [g.node("QuantizeLinear", g.values["input"], *constants, axis=op.axis)]
 
 
 @build.register
-def _round(op: Round, g: Graph) -> Sequence[Value]:
+def _round(op: Round, g: PeerGraph) -> Sequence[Value]:
     return [g.node("Round", g.values["input"])]

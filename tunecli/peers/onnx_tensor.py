@@ -6,11 +6,11 @@ import numpy as np
 
 from tunecli.ops.tensor.expression import Expression
 from tunecli.ops.tensor.rearranging import Concat, Slice, Transpose
-from tunecli.peers.onnx_graph import Graph, Value, build, formula_nodes
+from tunecli.peers.onnx_graph import PeerGraph, Value, build, formula_nodes
 
 
 @build.register
-def _expression(op: Expression, g: Graph) -> Sequence[Value]:
+def _expression(op: Expression, g: PeerGraph) -> Sequence[Value]:
     y = formula_nodes(g, op.expression, g.values, op.dtype)
     used = [t.shape for t in op.inputs() if t.name in op.expression.names]
     if op.expression.args and np.broadcast_shapes(*used) == op.out_shape:
@@ -19,12 +19,12 @@ def _expression(op: Expression, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _concat(op: Concat, g: Graph) -> Sequence[Value]:
+def _concat(op: Concat, g: PeerGraph) -> Sequence[Value]:
     return [g.node("Concat", *(g.values[t.name] for t in op.inputs()), axis=op.axis)]
 
 
 @build.register
-def _slice(op: Slice, g: Graph) -> Sequence[Value]:
+def _slice(op: Slice, g: PeerGraph) -> Sequence[Value]:
     before_all = np.iinfo("int64").min
     ranges = enumerate(walk.indices for walk in op.walks())
     rows = [(r.start, before_all if r.stop < 0 else r.stop, d, r.step) for d, r in ranges]
@@ -32,5 +32,5 @@ def _slice(op: Slice, g: Graph) -> Sequence[Value]:
 
 
 @build.register
-def _transpose(op: Transpose, g: Graph) -> Sequence[Value]:
+def _transpose(op: Transpose, g: PeerGraph) -> Sequence[Value]:
     return [g.node("Transpose", g.values["input"], perm=op.order)]

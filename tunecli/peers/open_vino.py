@@ -16,7 +16,7 @@ from tunecli.peers import (  # noqa: F401  (they register)
     onnx_sampling,
     onnx_tensor,
 )
-from tunecli.peers.base import Unsupported
+from tunecli.peers.base import NotOffered
 from tunecli.peers.onnx_graph import streaming, ways
 
 VERSION = openvino.__version__.partition("-")[0]
@@ -49,14 +49,14 @@ def open_model(
 ) -> Callable[[], Any]:
     precision = _core().get_property("CPU", "INFERENCE_PRECISION_HINT") if own_precision else "f32"
     if own_precision and precision == openvino.Type.f32:
-        raise Unsupported("its default is float32")
+        raise NotOffered("its default is float32")
     model = _core().read_model(path)
     # It drops an input that nothing reads.
     feeds = {name: x for name, x in feeds.items() if any(name in p.names for p in model.inputs)}
     if fixed:
         model.reshape({name: list(x.shape) for name, x in feeds.items()})
     elif not model.is_dynamic():
-        raise Unsupported("it cannot run this model")
+        raise NotOffered("it cannot run this model")
     request = _compiled(model, target, precision).create_infer_request()
     return lambda: request.infer(feeds, share_inputs=True, share_outputs=True).to_tuple()
 
@@ -64,7 +64,7 @@ def open_model(
 def compile_model(model: bytes, feeds: Arrays, outputs: Arrays, target: Cpu) -> Callable[[], Any]:
     dtypes = {array.dtype.name for array in outputs.values()}
     if "float64" in dtypes:
-        raise Unsupported("OpenVINO would compute float64 in float32")
+        raise NotOffered("OpenVINO would compute float64 in float32")
     precision = "bf16" if "bfloat16" in dtypes else "f16" if "float16" in dtypes else "f32"
     compiled = _compiled(_core().read_model(model), target, precision)
     request = compiled.create_infer_request()

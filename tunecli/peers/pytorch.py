@@ -17,7 +17,7 @@ from tunecli.peers import (  # noqa: F401  (they register)
     torch_sampling,
     torch_tensor,
 )
-from tunecli.peers.base import NARROW, Run, Unsupported, Way
+from tunecli.peers.base import NARROW, NotOffered, Run, Way
 from tunecli.peers.torch_cudnn import FORMS
 from tunecli.peers.torch_graph import Call, Tensors, eager, packed
 
@@ -72,7 +72,7 @@ def _in_memory_order(tensor: Any) -> np.ndarray:
 def _through_float32(build: Callable[[Op, Tensors], Call], op: Op, tensors: Tensors) -> Call:
     """For 16-bit types, which a CPU may lack instructions for."""
     if not any(tensor.dtype in NARROW for tensor in op.inputs()) or len(op.outputs()) > 1:
-        raise Unsupported
+        raise NotOffered
     wide = {name: t.float() if t.is_floating_point() else t for name, t in tensors.items()}
     call, dtype = build(op, wide), getattr(torch, op.outputs()[0].dtype)
     variables = [(wide[t.name], tensors[t.name]) for t in op.inputs() if not t.constant]
@@ -97,7 +97,7 @@ def _run(build: Callable[[Op, Tensors], Call], op: Op, arrays: Arrays, target: T
 
 def _on_cpu(op: Op, tensors: Tensors) -> Call:
     if not all(tensor.is_cpu for tensor in tensors.values()):
-        raise Unsupported
+        raise NotOffered
     return packed(op, tensors)
 
 

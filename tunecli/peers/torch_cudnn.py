@@ -14,9 +14,9 @@ from tunecli.ops.conv.deformable import DeformableConv
 from tunecli.ops.conv.forward import AnyConv
 from tunecli.ops.conv.layer import Layer
 from tunecli.ops.formula import parse
-from tunecli.ops.sampling.roi import Regions, RoiAlign
+from tunecli.ops.sampling.roi import RoiAlign, RoiPooling
 from tunecli.peers import torch_graph as graph
-from tunecli.peers.base import Unsupported
+from tunecli.peers.base import NotOffered
 from tunecli.peers.torch_graph import Call, Step, Tensors
 
 
@@ -29,11 +29,11 @@ class Form:
 
     def __call__(self, op: Op, tensors: Tensors) -> Call:
         if not isinstance(op, AnyConv | Chain) or not tensors["input"].is_cuda:
-            raise Unsupported
+            raise NotOffered
         if not self.fused and self.channels_last == op.layout.endswith("C") and len(op.input) > 3:
-            raise Unsupported  # that is the plain call
+            raise NotOffered  # that is the plain call
         if self.fused and not any(map(self._fuses, op.lowered())):
-            raise Unsupported
+            raise NotOffered
         return graph.convolutions(self._step, op, tensors)
 
     def _fuses(self, layer: Layer) -> bool:
@@ -49,7 +49,7 @@ class Form:
     def _step(self, conv: AnyConv, layer: Layer, t: Tensors, residual: Any) -> Step:
         even, rest = graph.padding(conv)
         if any(rest) or not conv.constant_weights or not t["input"].is_floating_point():
-            raise Unsupported
+            raise NotOffered
         weight = self._ordered(graph.weight_of(conv, t[layer.w.name]))
         bias, flat = t[layer.bias.name] if layer.bias else None, conv.rank == 1
         shape = (
@@ -82,18 +82,18 @@ class Form:
 
 def _torchvision(op: Op, t: Tensors) -> Call:
     """Its kernels are channels first, and convert any other tensor."""
-    if not isinstance(op, Regions | DeformableConv) or not t["input"].is_cuda:
-        raise Unsupported
+    if not isinstance(op, RoiPooling | DeformableConv) or not t["input"].is_cuda:
+        raise NotOffered
     from torchvision import ops
 
     x = graph.image(t["input"], op.layout)
-    if isinstance(op, Regions):
+    if isinstance(op, RoiPooling):
         extra = (op.sampling_ratio, op.aligned) if isinstance(op, RoiAlign) else ()
         pool = partial(getattr(ops, op.op), x, t["rois"], op.size, op.spatial_scale, *extra)
         return graph.in_layout(pool, op.layout)
     even, rest = graph.padding(op)
     if any(rest):
-        raise Unsupported("torchvision pads both sides alike")
+        raise NotOffered("torchvision pads both sides alike")
     offset, mask = (graph.image(t[n], op.layout) if n in t else None for n in ("offset", "mask"))
     weights = graph.weight_of(op, t["weight"]).contiguous(), t.get("bias")
     convolve = partial(ops.deform_conv2d, x, offset, *weights, op.stride, even, op.dilation, mask)

@@ -17,7 +17,7 @@ from tunecli.ops.conv.layer import Layer
 from tunecli.ops.conv.matmul import Matmul
 from tunecli.ops.conv.shape import ConvShape
 from tunecli.ops.formula import Formula, X
-from tunecli.peers.base import Unsupported, from_channels_first, to_channels_first
+from tunecli.peers.base import NotOffered, from_channels_first, to_channels_first
 from tunecli.peers.forms import pads, steps, weight_form
 from tunecli.peers.torch_formula import calls
 
@@ -62,13 +62,13 @@ def in_layout(call: Call, layout: str) -> Call:
 @singledispatch
 def eager(op: Op, t: Tensors) -> Call:
     """The operator in ordinary calls. A result may be a permuted view of the output's memory."""
-    raise Unsupported(f"PyTorch has no {op.op}")
+    raise NotOffered(f"PyTorch has no {op.op}")
 
 
 @singledispatch
 def packed(op: Op, t: Tensors) -> Call:
     """Through the fused oneDNN operators that `torch.compile` emits, on weights packed ahead."""
-    raise Unsupported
+    raise NotOffered
 
 
 def finisher(epilogue: Formula, residual: Any, like: Any) -> Step:
@@ -105,7 +105,7 @@ def weight_of(conv: ConvShape, tensor: Any) -> Any:
 
 def _eager_step(conv: AnyConv, layer: Layer, t: Tensors, residual: Any) -> Step:
     if is_integer(conv.dtype):
-        raise Unsupported("PyTorch convolves 8-bit integers only as quantised layers")
+        raise NotOffered("PyTorch convolves 8-bit integers only as quantised layers")
     weight, bias = weight_of(conv, t[layer.w.name]), t[layer.bias.name] if layer.bias else None
     if conv.constant_weights:
         last = conv.layout.endswith("C") and CHANNELS_LAST.get(weight.ndim)
@@ -121,7 +121,7 @@ def _eager_step(conv: AnyConv, layer: Layer, t: Tensors, residual: Any) -> Step:
 
 def _packed_step(conv: AnyConv, layer: Layer, t: Tensors, residual: Any) -> Step:
     if conv.rank == 1 or not conv.constant_weights:
-        raise Unsupported
+        raise NotOffered
     weight, bias = weight_of(conv, t[layer.w.name]), t[layer.bias.name] if layer.bias else None
     weight, ops = weight.contiguous(memory_format=CHANNELS_LAST[weight.ndim]), torch.ops.mkldnn
     (even, rest), finish = padding(conv), finisher(layer.epilogue, residual, weight)
@@ -155,7 +155,7 @@ def _quantised(
 ) -> Step:
     """With scales of 1. It gives the sums as float32, the same bytes as our int32."""
     if conv.transposed or conv.weight_dtype != "int8":
-        raise Unsupported
+        raise NotOffered
     channels, ops = weight.shape[0], torch.ops.onednn
     scales, zeros = torch.ones(channels), torch.zeros(channels, dtype=torch.int64)
     shape = conv.stride, padding, conv.dilation, layer.groups
@@ -230,7 +230,7 @@ def _matmul(op: Matmul, t: Tensors) -> Call:
 @packed.register
 def _linear(op: Matmul, t: Tensors) -> Call:
     if op.batch or not op.constant_weights or is_integer(op.dtype):
-        raise Unsupported
+        raise NotOffered
     (a, b), ops = _matrices(op, t), torch.ops.mkldnn
     weight, bias = ops._reorder_linear_weight(b.mT.contiguous(), op.m), t.get("bias")
     later = after_sum(op.tail)

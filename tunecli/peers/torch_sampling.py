@@ -13,7 +13,7 @@ from tunecli.ops.sampling.resize import Resampling
 from tunecli.ops.tensor.elementwise import Prelu, Quantize, ReluBackward, Round, Sinc, SincBackward
 from tunecli.ops.tensor.movement import Dilate, Pad, StridedSet
 from tunecli.ops.tensor.pooling import AveragePool, BoxBlur, MaxPool, MaxPoolBackward, Pooling
-from tunecli.peers.base import Unsupported
+from tunecli.peers.base import NotOffered
 from tunecli.peers.forms import by_size, pads
 from tunecli.peers.torch_graph import Call, Tensors, eager, image, in_layout, in_order
 
@@ -35,7 +35,7 @@ def _resize(op: Resampling, t: Tensors) -> Call:
         fits = (corners or centred) and rule.cubic_a == CUBIC_A and not rule.zeros
         options = {"mode": mode, "align_corners": corners}
     if not fits:
-        raise Unsupported("interpolate has no such coordinates, rounding or filter")
+        raise NotOffered("interpolate has no such coordinates, rounding or filter")
     size = {"size": op.out_size} if by_size(op) else {"scale_factor": list(map(float, scales))}
     x = image(t["input"], op.layout)
     return in_layout(partial(F.interpolate, x, **size, **options), op.layout)
@@ -51,7 +51,7 @@ def _grid_sample(op: GridSample, t: Tensors) -> Call:
 
 def _window(op: Pooling) -> tuple[Any, ...]:
     if any(before != after for before, after in pads(op)):
-        raise Unsupported("PyTorch pads both sides of a pool alike")
+        raise NotOffered("PyTorch pads both sides of a pool alike")
     return op.kernel, op.stride, [before for before, _ in pads(op)], op.dilation, op.ceil_mode
 
 
@@ -65,7 +65,7 @@ def _max_pool(op: MaxPool, t: Tensors) -> Call:
 def _average_pool(op: AveragePool, t: Tensors) -> Call:
     *window, dilation, ceil_mode = _window(op)
     if max(dilation) > 1:
-        raise Unsupported("PyTorch's average pools have no dilation")
+        raise NotOffered("PyTorch's average pools have no dilation")
     x, pool = image(t["input"], op.layout), getattr(F, op.op)
     return in_layout(partial(pool, x, *window, ceil_mode, op.count_include_pad), op.layout)
 
@@ -93,12 +93,12 @@ def _pad(op: Pad, t: Tensors) -> Call:
     if op.mode == "constant":
         return partial(F.pad, x, [n for pair in sides[::-1] for n in pair], value=op.value)
     if op.mode == "symmetric":
-        raise Unsupported("PyTorch has no symmetric padding")
+        raise NotOffered("PyTorch has no symmetric padding")
     # Its other modes pad the last axes, after a batch and a channel.
     order = sorted(range(x.ndim), key=lambda axis: any(sides[axis]))
     widths = [n for axis in order[:1:-1] for n in sides[axis]]
     if any(any(sides[axis]) for axis in order[:2]):
-        raise Unsupported("PyTorch leaves two axes unpadded")
+        raise NotOffered("PyTorch leaves two axes unpadded")
     mode = {"edge": "replicate", "wrap": "circular"}.get(op.mode, op.mode)
     return in_order(partial(F.pad, x.permute(order), widths, mode), np.argsort(order).tolist())
 

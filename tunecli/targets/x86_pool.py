@@ -59,7 +59,7 @@ class Call(ctypes.Structure):
     )
 
 
-class Record:
+class Struct:
     """A structure at an address. Reading or assigning a word emits an atomic load or store."""
 
     def __init__(self, f: SystemEmitter, layout: Any, address: Expr) -> None:
@@ -81,7 +81,7 @@ class PoolFunction(SystemEmitter):
     def __init__(self) -> None:
         super().__init__()
         definition = f"internal global [{ctypes.sizeof(State)} x i8] zeroinitializer, align 128"
-        self.pool = Record(self, State, self.symbol("tunecli_state", definition))
+        self.pool = Struct(self, State, self.symbol("tunecli_state", definition))
 
     def function(self, name: str) -> Any:
         plain, status = super().function(name), tvm.ir.PrimType("int32")
@@ -98,15 +98,15 @@ class PoolFunction(SystemEmitter):
     def stack(self, size: int) -> Expr:
         return self.let(self.address(self.array("uint8", size)))
 
-    def desk(self, desks: Expr, number: Expr) -> Record:
-        return Record(self, Desk, desks + number * ctypes.sizeof(Desk))
+    def desk(self, desks: Expr, number: Expr) -> Struct:
+        return Struct(self, Desk, desks + number * ctypes.sizeof(Desk))
 
     @contextlib.contextmanager
-    def each_desk(self, desks: Expr, threads: Expr) -> Iterator[Record]:
+    def each_desk(self, desks: Expr, threads: Expr) -> Iterator[Struct]:
         with self.loop(1, threads) as number:
             yield self.desk(desks, number)
 
-    def change(self, desk: Record, old: int, new: int) -> Expr:
+    def change(self, desk: Struct, old: int, new: int) -> Expr:
         """Whether the desk was in the old state, and so is now in the new."""
         return self.system("compare_exchange", desk.at("state"), old, new) == old
 
@@ -125,11 +125,11 @@ class PoolFunction(SystemEmitter):
             self.system("pause")
             turns.value += 1
 
-    def set_affinity(self, desk: Record, cpus: Expr) -> None:
+    def set_affinity(self, desk: Struct, cpus: Expr) -> None:
         self.c_call("pthread_setaffinity_np", desk.thread, _SET_BYTES, cpus)
 
     @contextlib.contextmanager
-    def moved(self, desk: Record, cpus: Expr) -> Iterator[None]:
+    def moved(self, desk: Struct, cpus: Expr) -> Iterator[None]:
         """Meanwhile the desk's thread keeps to these CPUs."""
         own = self.stack(_SET_BYTES)
         known = self.c_call("pthread_getaffinity_np", desk.thread, _SET_BYTES, own) == 0
@@ -150,20 +150,20 @@ class PoolFunction(SystemEmitter):
         self.write(environment, 1, tasks)
         return self.system("call_at", function, number, self.address(environment), closure)
 
-    def wake(self, desk: Record) -> None:
+    def wake(self, desk: Struct) -> None:
         """After a fence, so that either this sees the worker asleep or the worker sees its task."""
         with self.when(desk.asleep > 0):
             desk.asleep = 0
             self.futex(desk.at("asleep"), _FUTEX_WAKE, 1)
 
-    def sleep(self, desk: Record) -> None:
+    def sleep(self, desk: Struct) -> None:
         self.system("exchange", desk.at("asleep"), 1)
         with self.when(desk.state == EMPTY):
             self.futex(desk.at("asleep"), _FUTEX_WAIT, 1)
         desk.asleep = 0
 
 
-def _serve(f: PoolFunction, desk: Record) -> None:
+def _serve(f: PoolFunction, desk: Struct) -> None:
     """A worker's life. It ends only for a member of torch's team."""
     own_mode = f.stack(8)
     f.system("read_float_mode", own_mode)
@@ -189,7 +189,7 @@ def _serve(f: PoolFunction, desk: Record) -> None:
     f.system("write_float_mode", own_mode)
 
 
-def _run_posted(f: PoolFunction, desk: Record) -> None:
+def _run_posted(f: PoolFunction, desk: Struct) -> None:
     # If the caller flushes tiny numbers to zero, so must all: no result may show who computed it.
     f.system("write_float_mode", desk.at("float_mode"))
     with f.when(f.run_task(desk.function, desk.number, desk.tasks, desk.closure) != 0):
@@ -200,14 +200,14 @@ def _run_posted(f: PoolFunction, desk: Record) -> None:
 
 
 def _work(f: PoolFunction) -> Expr:
-    _serve(f, Record(f, Desk, f.argument()))
+    _serve(f, Struct(f, Desk, f.argument()))
     return 0
 
 
 def _launch(f: PoolFunction) -> Expr:
     """In place of TVMBackendParallelLaunch."""
     function, closure, wanted = f.argument(), f.argument(), f.argument("int32")
-    call = Record(f, Call, f.c_call("pthread_getspecific", f.pool.call_key, returns="int64"))
+    call = Struct(f, Call, f.c_call("pthread_getspecific", f.pool.call_key, returns="int64"))
     status = f.variable(0)
     for ours in f.branches(call.address != 0):
         if not ours:  # someone else in this process uses TVM
@@ -237,7 +237,7 @@ def _launch(f: PoolFunction) -> Expr:
     return status.value
 
 
-def _take_pool(f: PoolFunction, call: Record) -> None:
+def _take_pool(f: PoolFunction, call: Struct) -> None:
     """A call has the pool if it has more than one thread."""
     with f.when(call.threads < call.wanted), f.when(f.pool.busy == 0):
         with f.when(f.system("compare_exchange", f.pool.at("busy"), 0, call.desks) == 0):
@@ -254,7 +254,7 @@ def _take_seat(f: PoolFunction) -> None:
             f.set_affinity(desk, pool.at("seats") + left * _SET_BYTES)
 
 
-def _await(f: PoolFunction, desk: Record) -> None:
+def _await(f: PoolFunction, desk: Struct) -> None:
     """Until the worker ends its task. It has lost its core if its CPU time stands still."""
     f.poll(lambda: desk.state == RUNNING)
     checked, used = f.variable(0), f.variable(-1)
@@ -269,7 +269,7 @@ def _await(f: PoolFunction, desk: Record) -> None:
         f.poll(lambda: desk.state == RUNNING)
 
 
-def _lend_core(f: PoolFunction, desk: Record) -> None:
+def _lend_core(f: PoolFunction, desk: Struct) -> None:
     here, cpu = f.array("int64", _SET_BYTES // 8), f.c_call("sched_getcpu")
     with f.loop(_SET_BYTES // 8) as word:
         f.write(here, word, f.select(word == cpu >> 6, f.index(1) << (cpu & 63), 0))
@@ -283,7 +283,7 @@ def _call(f: PoolFunction) -> Expr:
     function, threads, on_team = (
         f.system("load", arguments + index * _ANY_BYTES + _ANY_VALUE) for index in range(3)
     )
-    pool, call = f.pool, Record(f, Call, f.stack(ctypes.sizeof(Call)))
+    pool, call = f.pool, Struct(f, Call, f.stack(ctypes.sizeof(Call)))
     call.function, call.result = function, result
     call.arguments, call.count = arguments + 3 * _ANY_BYTES, count - 3
     call.wanted, call.threads, call.desks = f.min(threads, pool.size), 1, pool.at("desks")
@@ -302,7 +302,7 @@ def _call(f: PoolFunction) -> Expr:
     return call.status
 
 
-def _enter(f: PoolFunction, call: Record) -> None:
+def _enter(f: PoolFunction, call: Struct) -> None:
     f.c_call("pthread_setspecific", f.pool.call_key, call.address)
     call.status = f.c_call(
         "TVMFFIFunctionCall", call.function, call.arguments, call.count, call.result
@@ -310,7 +310,7 @@ def _enter(f: PoolFunction, call: Record) -> None:
     f.c_call("pthread_setspecific", f.pool.call_key, 0)
 
 
-def _call_on_team(f: PoolFunction, call: Record, started: Expr) -> None:
+def _call_on_team(f: PoolFunction, call: Struct, started: Expr) -> None:
     """One OpenMP region for the whole call. Its barriers wait for all, running or not."""
     pool = f.pool
     pool.busy = call.desks = pool.at("team_desks")
@@ -328,7 +328,7 @@ def _call_on_team(f: PoolFunction, call: Record, started: Expr) -> None:
 
 def _member(f: PoolFunction) -> Expr:
     """What each thread of the team does. The first is the caller."""
-    call = Record(f, Call, f.argument())
+    call = Struct(f, Call, f.argument())
     number = f.system("call_at", f.pool.omp_get_thread_num)
     with f.when(number == 0):
         started = f.now_ns()
@@ -354,7 +354,7 @@ def _member(f: PoolFunction) -> Expr:
     return 0
 
 
-def _await_arrival(f: PoolFunction, desk: Record) -> None:
+def _await_arrival(f: PoolFunction, desk: Struct) -> None:
     """A member may have been woken on this very core. OpenMP's barrier would keep it off."""
     with f.when(desk.arrival == ABSENT):
         until = f.let(f.now_ns() + _SPIN_BETWEEN_CALLS_NS)

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from tunecli.templates.cuda.generic.values import Graph
+from tunecli.templates.cuda.generic.values import ValueGraph
 
 OPERATIONS = {
     "Add": operator.add,
@@ -37,7 +37,7 @@ def test_simplified_values_are_exact_and_within_their_ranges(seed):
     rng, spans = random.Random(seed), [(0, 24), (-2, 2)]
     points = list(itertools.product(*(range(low, high + 1) for low, high in spans)))
     for _ in range(60):
-        g = Graph()
+        g = ValueGraph()
         pool = [(g.node("item", "int32", (), d, spans[d]), [p[d] for p in points]) for d in (0, 1)]
         for kind in [*rng.choices(list(OPERATIONS), [4, 2, 3, 4, 3, 1, 1], k=9), *TESTS]:
             (a, left), (b, right) = rng.choice(pool[-3:]), rng.choice(pool)
@@ -52,7 +52,7 @@ def test_simplified_values_are_exact_and_within_their_ranges(seed):
 
 @pytest.mark.parametrize("lane", range(4))
 def test_an_index_taken_apart_and_put_together_is_itself_again(lane):
-    g = Graph()
+    g = ValueGraph()
     flat = g.linear((g.node("item", "int32", span=(0, 5 * 49 - 1)), 4), shift=lane)
     rest, x = g.divide(flat, 14)
     channel, y = g.divide(rest, 14)

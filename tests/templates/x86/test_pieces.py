@@ -15,7 +15,7 @@ from tunecli.runtime.kernel import Kernel
 from tunecli.targets.backend import backend_for
 from tunecli.templates import templates
 from tunecli.templates.x86.emit import pieces
-from tunecli.templates.x86.emit.pieces import Grid, Side
+from tunecli.templates.x86.emit.pieces import PieceGrid, Side
 
 DENSE = "op: conv2d, layout: NHWC, input: [1, 13, 11, 24], out_channels: 104, kernel: 3, padding: 1"
 GRADIENT = DENSE.replace("conv2d", "conv2d_backward_weight")
@@ -68,7 +68,7 @@ def test_sixteen_threads_give_the_right_result_and_the_bits_of_one(
 @settings(derandomize=True, deadline=None)
 @given(st.integers(1, 500), st.integers(1, 100), st.integers(1, 128), st.booleans())
 def test_a_grid_gives_every_thread_at_most_one_home(pixels, channels, threads, by_channels):
-    cuts = Grid(Side(pixels, 4), Side(channels), 1e9, by_channels).cuts(threads)
+    cuts = PieceGrid(Side(pixels, 4), Side(channels), 1e9, by_channels).cuts(threads)
     assert cuts.pixel_homes * cuts.channel_homes <= threads
     assert cuts.pixel_homes <= pixels and cuts.channel_homes <= channels and min(cuts) >= 1
 
@@ -85,6 +85,6 @@ def test_pieces_cover_a_side_once_and_add_no_blocks(items, block, homes, pieces)
 
 @pytest.mark.parametrize("by_channels", [False, True])
 def test_a_small_image_with_many_channels_keeps_64_cores_busy(by_channels):
-    grid = Grid(Side(14, 4), Side(32), 1e8, by_channels)
+    grid = PieceGrid(Side(14, 4), Side(32), 1e8, by_channels)
     assert 14 * 32 / 64 / math.prod(grid.busiest(64)) > 0.85
     assert grid.busiest(2) == ((14, 16) if by_channels else (7, 32))

@@ -14,7 +14,7 @@ from tunecli.ops.conv.reference import channels_last, grouped_weight, in_layout
 from tunecli.ops.conv.shape import Grouped
 from tunecli.ops.fields import Size
 from tunecli.ops.maths import Expr, Maths, unravel
-from tunecli.ops.sampling.interpolation import FAR, Filter, Tap
+from tunecli.ops.sampling.interpolation import FAR, Interpolator, Tap
 from tunecli.ops.sampling.interpolation_reference import bounded, sample
 from tunecli.ops.sampling.points import Operand, Points, Sample, define_sampler
 from tunecli.ops.shaped import Floating
@@ -119,7 +119,7 @@ class DeformableConv(Points, Grouped):
                 tap * w.dilation - w.before, "float64"
             )
             x = m.clamp(place + values[d], -FAR, FAR)
-            taps, counts = Filter("linear", self.wide, zeros=True).taps(m, x, w.size)
+            taps, counts = Interpolator("linear", self.wide, zeros=True).taps(m, x, w.size)
             axes.append(taps)
             inside.append(counts)
         if self.mask:

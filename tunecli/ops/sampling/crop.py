@@ -12,7 +12,7 @@ from tunecli.ops.base import Arrays
 from tunecli.ops.conv.reference import channels_last, in_layout
 from tunecli.ops.fields import Size, Sizes, choice, per_axis
 from tunecli.ops.maths import Expr, Maths
-from tunecli.ops.sampling.interpolation import FAR, METHOD_ALIASES, TAPS, Filter
+from tunecli.ops.sampling.interpolation import FAR, METHOD_ALIASES, TAPS, Interpolator
 from tunecli.ops.sampling.interpolation_reference import bounded, clip_pixels, sample
 from tunecli.ops.sampling.points import Operand, Points, Sample, define_points
 from tunecli.ops.shaped import Floating, Image
@@ -106,7 +106,9 @@ class CropAndResize(Points, Boxes):
             # The division comes last, so a box that ends on the image's edge samples exactly it.
             between = values[d] * (steps - step) + values[d + 2] * step
             x = m.clamp(between * (size - 1) / steps, -FAR, FAR)
-            axes.append(Filter(self.method, self.wide, "round_prefer_ceil").taps(m, x, size)[0])
+            axes.append(
+                Interpolator(self.method, self.wide, "round_prefer_ceil").taps(m, x, size)[0]
+            )
             inside += [x >= 0, x <= size - 1]
         return Sample(m.clamp(image, 0, self.input[0] - 1), axes, m.all(*inside))
 

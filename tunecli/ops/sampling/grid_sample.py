@@ -12,7 +12,7 @@ from tunecli.ops.base import Arrays, KeyProblem
 from tunecli.ops.conv.reference import channels_last, in_layout
 from tunecli.ops.fields import Sizes, choice, per_axis
 from tunecli.ops.maths import Expr, Maths
-from tunecli.ops.sampling.interpolation import FAR, TAPS, Filter, Method
+from tunecli.ops.sampling.interpolation import FAR, TAPS, Interpolator, Method
 from tunecli.ops.sampling.interpolation_reference import bounded, clip_pixels, sample
 from tunecli.ops.sampling.points import Operand, Points, Sample, define_points
 from tunecli.ops.shaped import Floating, Image
@@ -100,7 +100,7 @@ class GridSample(Points, Image):
             nearest_mirror = m.rounded(x * m.number(0.5 / span, x), "round") * (2 * span)
             return m.clamp(m.tirx.abs(x - nearest_mirror) - edge, 0, size - 1)
 
-        rule = Filter(self.method, self.wide, zeros=self.padding_mode == "zeros")
+        rule = Interpolator(self.method, self.wide, zeros=self.padding_mode == "zeros")
         fold = reflected if self.padding_mode == "reflection" else None
         if self.method == "cubic" or rule.zeros or (self.method == "nearest" and not fold):
             return rule.taps(m, x, size, fold)

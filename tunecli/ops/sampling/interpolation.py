@@ -29,7 +29,7 @@ class Tap:
 
 
 @dataclass(frozen=True)
-class Filter:
+class Interpolator:
     """How the values between the pixels of one axis are made."""
 
     method: str

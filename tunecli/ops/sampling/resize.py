@@ -15,7 +15,7 @@ from tunecli.core.tensors import is_integer
 from tunecli.ops.base import Arrays, KeyProblem
 from tunecli.ops.fields import Sizes, choice, per_axis, spatial_letters
 from tunecli.ops.maths import Expr, Maths
-from tunecli.ops.sampling.interpolation import CUBIC_A, FAR, TAPS, Filter, Method, Tap
+from tunecli.ops.sampling.interpolation import CUBIC_A, FAR, TAPS, Interpolator, Method, Tap
 from tunecli.ops.sampling.interpolation_reference import neighbours
 from tunecli.ops.shaped import Image, Positives
 from tunecli.ops.variable import FreeImage
@@ -37,14 +37,14 @@ def exact(scale: float) -> Fraction:
 
 
 @dataclass(frozen=True)
-class Axis:
+class ResizedAxis:
     """Output o of one axis reads around the coordinate `o * step + shift`."""
 
     size: int
     out: int
     step: Fraction
     shift: Fraction
-    filter: Filter
+    filter: Interpolator
 
     @property
     def count(self) -> int:
@@ -71,7 +71,7 @@ class Resampling(FreeImage, Image):
             Fraction(*map(usual, pair)) for pair in zip(self.out_size, self.in_size, strict=True)
         ]
 
-    def rules(self) -> tuple[str, Filter]:
+    def rules(self) -> tuple[str, Interpolator]:
         """The coordinate transform, and the filter."""
         raise NotImplementedError
 
@@ -96,7 +96,7 @@ class Resampling(FreeImage, Image):
                 raise KeyProblem("variable", f"to free {letter} here, its scale must be whole")
 
     @cached_property
-    def axes(self) -> tuple[Axis, ...]:
+    def axes(self) -> tuple[ResizedAxis, ...]:
         mode, rule = self.rules()
         axes = []
         for size, out, scale in zip(self.in_size, self.out_size, self.scales(), strict=True):
@@ -109,7 +109,9 @@ class Resampling(FreeImage, Image):
                 shift += (usual(size) - usual(out) / scale) / 2
             whole = step.denominator == shift.denominator == 1  # there is nothing to blend
             axes.append(
-                Axis(size, out, step, shift, Filter("nearest", self.wide) if whole else rule)
+                ResizedAxis(
+                    size, out, step, shift, Interpolator("nearest", self.wide) if whole else rule
+                )
             )
         return tuple(axes)
 
@@ -235,8 +237,8 @@ class Resize(Resampling):
     def scales(self) -> list[Fraction]:
         return list(map(exact, self.scale)) if self.scale else super().scales()
 
-    def rules(self) -> tuple[str, Filter]:
-        return self.coordinates, Filter(
+    def rules(self) -> tuple[str, Interpolator]:
+        return self.coordinates, Interpolator(
             self.method, self.wide, self.rounding, self.cubic_coeff_a, self.exclude_outside
         )
 
@@ -269,5 +271,5 @@ class Upsampling(Resampling):
         pairs = zip(self.in_size, map(exact, self.scale), strict=True)
         return tuple(n * s.numerator if s.denominator == 1 else round(n * s) for n, s in pairs)
 
-    def rules(self) -> tuple[str, Filter]:
-        return str(self.coordinates), Filter(self.method, self.wide, "floor")
+    def rules(self) -> tuple[str, Interpolator]:
+        return str(self.coordinates), Interpolator(self.method, self.wide, "floor")

@@ -14,12 +14,12 @@ from tunecli.ops.base import Arrays
 from tunecli.ops.conv.reference import channels_last, in_layout
 from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.sampling.crop import Boxes
-from tunecli.ops.sampling.interpolation import FAR, Filter, Tap, corners
+from tunecli.ops.sampling.interpolation import FAR, Interpolator, Tap, corners
 from tunecli.ops.sampling.interpolation_reference import bounded, clip_pixels, neighbours
 from tunecli.ops.shaped import Positive
 
 
-class Regions(Boxes):
+class RoiPooling(Boxes):
     """Boxes come as rows of (batch, x1, y1, x2, y2), and are pooled axis by axis."""
 
     spatial_scale: Positive = Field(1.0, description="from the boxes' units to the input's pixels")
@@ -118,7 +118,7 @@ class Regions(Boxes):
         return [in_layout(out, self.layout)]
 
 
-class RoiPool(Regions):
+class RoiPool(RoiPooling):
     """torchvision's roi_pool: the maximum of each bin. Tensors: `input`, `rois`, `output`.
 
     `rois` holds rows of (batch, x1, y1, x2, y2). A malformed box is 1×1. An empty bin, or a batch
@@ -161,7 +161,7 @@ class RoiPool(Regions):
         return np.stack(bins, 1)
 
 
-class RoiAlign(Regions):
+class RoiAlign(RoiPooling):
     """torchvision's roi_align and ONNX's RoiAlign. Tensors: `input`, `rois`, `output`.
 
     Each bin is the mean of bilinear samples. `rois` holds rows of (batch, x1, y1, x2, y2). Unless
@@ -217,7 +217,7 @@ class RoiAlign(Regions):
         (_, first, each, start, extent), size = numbers, self.in_size[axis]
         halves = (first + m.cast(term, "float64")) * 2 + 1
         x = m.let(start + extent * halves / (each * (2 * self.size[axis])))
-        taps, _ = Filter("linear", self.wide).taps(m, m.clamp(x, 0, size - 1), size)
+        taps, _ = Interpolator("linear", self.wide).taps(m, m.clamp(x, 0, size - 1), size)
         share = m.let(m.cast(1 / each, self.wide))
         return [Tap(tap.index, tap.weight * share) for tap in taps], m.all(x >= -1, x <= size)
 

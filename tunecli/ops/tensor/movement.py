@@ -43,7 +43,7 @@ def settled_slices(shape: Sequence[int], given: dict[str, Any]) -> dict[str, Any
 
 
 @dataclass(frozen=True)
-class Run:
+class SourceRun:
     """Along one axis, the output `outs[i]` is the source's `first + i * direction`."""
 
     outs: range
@@ -55,7 +55,7 @@ class Movement(Shaped):
     """An output that lies in a run on every axis comes from `source`; the rest is background."""
 
     @abstractmethod
-    def runs(self) -> list[list[Run]]:
+    def runs(self) -> list[list[SourceRun]]:
         """For each axis."""
 
     @property
@@ -73,7 +73,7 @@ class Movement(Shaped):
     def source_index(self, m: Maths, axis: int, out: Expr) -> tuple[Expr, Expr]:
         """The index in the source, always a valid one, and whether the output is in a run."""
         runs, size = self.runs()[axis], self.source.shape[axis]
-        if runs == [Run(range(self.out_shape[axis]))]:
+        if runs == [SourceRun(range(self.out_shape[axis]))]:
             return out, True
         index = None
         for run in runs:
@@ -148,11 +148,11 @@ class Pad(FreeTensor, Movement):
     def background(self) -> float:
         return float(np.array(self.value).astype(numpy_dtype(self.dtype)))
 
-    def runs(self) -> list[list[Run]]:
+    def runs(self) -> list[list[SourceRun]]:
         found = []
         for size, (before, after) in zip(self.input, self._sides, strict=True):
             end = before + size
-            runs = [Run(range(before, end))]
+            runs = [SourceRun(range(before, end))]
             if self.mode != "constant":
                 left, right, direction = {
                     "reflect": (before, size - 2, -1),
@@ -160,8 +160,8 @@ class Pad(FreeTensor, Movement):
                     "edge": (0, size - 1, 0),
                     "wrap": (size - before, 0, 1),
                 }[self.mode]
-                runs.insert(0, Run(range(before), left, direction))
-                runs.append(Run(range(end, end + after), right, direction))
+                runs.insert(0, SourceRun(range(before), left, direction))
+                runs.append(SourceRun(range(end, end + after), right, direction))
             found.append([run for run in runs if run.outs])
         return found
 
@@ -187,8 +187,10 @@ class Dilate(Movement):
     def out_shape(self) -> tuple[int, ...]:
         return tuple((n - 1) * step + 1 for n, step in zip(self.input, self.stride, strict=True))
 
-    def runs(self) -> list[list[Run]]:
-        return [[Run(range(0, *pair))] for pair in zip(self.out_shape, self.stride, strict=True)]
+    def runs(self) -> list[list[SourceRun]]:
+        return [
+            [SourceRun(range(0, *pair))] for pair in zip(self.out_shape, self.stride, strict=True)
+        ]
 
     def reference(self, arrays: Arrays) -> Sequence[np.ndarray]:
         out = np.zeros(self.out_shape, arrays["input"].dtype)
@@ -227,8 +229,11 @@ class StridedSet(Movement):
     def inputs(self) -> Sequence[Tensor]:
         return [*super().inputs(), Tensor("values", tuple(map(len, self._picked())), self.dtype)]
 
-    def runs(self) -> list[list[Run]]:
-        return [[Run(r) if r.step > 0 else Run(r[::-1], len(r) - 1, -1)] for r in self._picked()]
+    def runs(self) -> list[list[SourceRun]]:
+        return [
+            [SourceRun(r) if r.step > 0 else SourceRun(r[::-1], len(r) - 1, -1)]
+            for r in self._picked()
+        ]
 
     def reference(self, arrays: Arrays) -> Sequence[np.ndarray]:
         out = arrays["input"].copy()

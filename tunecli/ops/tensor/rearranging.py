@@ -21,7 +21,7 @@ from tunecli.ops.variable import FreeTensor, axis_name
 MAX_PARTS = 64
 
 
-class Walk(NamedTuple):
+class SourceWalk(NamedTuple):
     """The indices that one axis of the output takes from an axis of the input."""
 
     axis: int
@@ -34,7 +34,7 @@ class Walk(NamedTuple):
         return range(self.start, self.start + self.length * self.step, self.step)
 
 
-def _sliced(axis: int, size: Extent, start: int | None, stop: int | None, step: int) -> Walk:
+def _sliced(axis: int, size: Extent, start: int | None, stop: int | None, step: int) -> SourceWalk:
     """By Python's rules, for a symbolic size too."""
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
@@ -46,14 +46,14 @@ def _sliced(axis: int, size: Extent, start: int | None, stop: int | None, step: 
     first, last = (low, high) if step > 0 else (high, low)
     first, last = placed(start, first), placed(stop, last)
     span = last - first if step > 0 else first - last
-    return Walk(axis, first, step, (span + abs(step) - 1) // abs(step))
+    return SourceWalk(axis, first, step, (span + abs(step) - 1) // abs(step))
 
 
 class Strided(FreeTensor, Shaped):
     """Each axis of the output walks along one axis of the input, in equal steps."""
 
     @abstractmethod
-    def walks(self) -> list[Walk]:
+    def walks(self) -> list[SourceWalk]:
         """For each axis of the output."""
 
     @property
@@ -105,7 +105,7 @@ class Slice(Strided):
     def _slices(self) -> tuple[slice, ...]:
         return tuple(map(slice, self.start, self.stop, self.step))
 
-    def walks(self) -> list[Walk]:
+    def walks(self) -> list[SourceWalk]:
         axes = zip(self.input, self._slices(), strict=True)
         return [_sliced(d, n, s.start, s.stop, s.step) for d, (n, s) in enumerate(axes)]
 
@@ -131,8 +131,8 @@ class Transpose(Strided):
         self._settle(order=order)
         return self
 
-    def walks(self) -> list[Walk]:
-        return [Walk(axis, 0, 1, self.input[axis]) for axis in self.order]
+    def walks(self) -> list[SourceWalk]:
+        return [SourceWalk(axis, 0, 1, self.input[axis]) for axis in self.order]
 
     def reference(self, arrays: Arrays) -> Sequence[np.ndarray]:
         return [arrays["input"].transpose(self.order)]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tunecli.report.dashboard.history import Run, Track
+from tunecli.report.dashboard.history import BenchRun, Track
 
 _RECENT_RUNS = 20  # which show the habits of a machine or a workload
 _SILENT_GAPS = 3  # times its longest recent gap, after which a machine has retired
@@ -21,7 +21,7 @@ class Absence:
     retired_because: str | None
 
 
-def absences(runs: Sequence[Run], tracks: Sequence[Track], machines: int) -> list[Absence]:
+def absences(runs: Sequence[BenchRun], tracks: Sequence[Track], machines: int) -> list[Absence]:
     """For the tracks of one of so many machines."""
     own_runs = sorted({point.run for track in tracks for point in track.points})
     machine_retired = _fell_silent(runs, own_runs, machines)
@@ -50,12 +50,12 @@ def absences(runs: Sequence[Run], tracks: Sequence[Track], machines: int) -> lis
     return found
 
 
-def _is_whole(run: Run, suite: frozenset[str]) -> bool:
+def _is_whole(run: BenchRun, suite: frozenset[str]) -> bool:
     """Older files do not record --only, and a run may be of another workload file."""
     return not run.partial and len(run.names & suite) > len(suite) / 2
 
 
-def _fell_silent(runs: Sequence[Run], present: list[int], first_gap: int) -> bool:
+def _fell_silent(runs: Sequence[BenchRun], present: list[int], first_gap: int) -> bool:
     """Whether it has been away for far longer than it used to be, both in runs and in time.
 
     With one run to go by, its gap is taken to be `first_gap` runs and a day.

@@ -17,7 +17,7 @@ from tunecli.report.text import machine_label
 
 
 @dataclass(frozen=True)
-class Run:
+class BenchRun:
     path: Path
     file: str  # within the history
     seconds: float | None
@@ -87,7 +87,7 @@ class Track:
 
 @dataclass(frozen=True)
 class Archive:
-    runs: list[Run]  # the oldest first
+    runs: list[BenchRun]  # the oldest first
     tracks: list[Track]
     _read: dict[int, Results] = field(default_factory=dict)
 
@@ -145,8 +145,8 @@ def _files(folder: Path) -> list[Path]:
     return [folder / path for path in sorted(shown, key=natural)]
 
 
-def _run(folder: Path, path: Path, results: Results) -> Run:
-    return Run(
+def _run(folder: Path, path: Path, results: Results) -> BenchRun:
+    return BenchRun(
         path=path,
         file=str(path.relative_to(folder)),
         seconds=seconds_of(results, path),

@@ -10,7 +10,7 @@ import numpy as np
 
 from tunecli.core.outputs import write_whole
 from tunecli.report.dashboard import remarks
-from tunecli.report.dashboard.history import Archive, Run, Track
+from tunecli.report.dashboard.history import Archive, BenchRun, Track
 from tunecli.report.dashboard.trends import STATES, Change, Overview, Trend
 from tunecli.report.parts import part_tables
 from tunecli.report.table import Table
@@ -43,7 +43,7 @@ def write_dashboard(overview: Overview, out: Path, title: str, commit_url: str |
     return out / "index.html"
 
 
-def _run(run: Run, commit_url: str | None) -> dict[str, str | None]:
+def _run(run: BenchRun, commit_url: str | None) -> dict[str, str | None]:
     date = time.strftime("%Y-%m-%d %H:%M", time.gmtime(run.seconds)) if run.seconds else None
     url = None
     if commit_url and run.commit:

@@ -44,7 +44,7 @@ class Choice(Protocol):
 
 
 @dataclass(frozen=True)
-class Estimate:
+class ChangeEstimate:
     """Of log(new time / base time)."""
 
     base_ms: float
@@ -72,7 +72,7 @@ class Estimate:
 class Judgement:
     name: str
     verdict: Verdict
-    estimate: Estimate | None = None
+    estimate: ChangeEstimate | None = None
     notes: Sequence[str] = ()  # what changed in this workload, or why it failed
 
 
@@ -105,7 +105,7 @@ def _drift(base: Result, new: Result) -> list[float]:
     return moves + [-move for move in moves if abs(move) > _UPHEAVAL]
 
 
-def _between_runs(base: Result, new: Result, doubt: float) -> Estimate:
+def _between_runs(base: Result, new: Result, doubt: float) -> ChangeEstimate:
     """Welch's interval. A process counts once, since its samples share their luck."""
     sides = [
         _levels(r.samples_ms or (), r.processes if r.processes and r.processes > 2 else _BATCHES)
@@ -126,10 +126,12 @@ def _between_runs(base: Result, new: Result, doubt: float) -> Estimate:
     same = base.samples_ms == new.samples_ms  # one run, compared with itself
     likely = (0.0, 0.0) if same else interval(_DOUBT)
     bounds = min([0, *drift]), max([0, *drift])
-    return Estimate(math.exp(before), math.exp(after), change, interval(doubt), likely, bounds)
+    return ChangeEstimate(
+        math.exp(before), math.exp(after), change, interval(doubt), likely, bounds
+    )
 
 
-def _between_turns(base: Result, new: Result, doubt: float) -> Estimate:
+def _between_turns(base: Result, new: Result, doubt: float) -> ChangeEstimate:
     """The median over pairs of turns, with the sign test's interval. Drift hits both of a pair."""
     before, after = (_levels(r.samples_ms or (), r.turns or 1) for r in (base, new))
     changes = np.sort(after - before)
@@ -139,7 +141,9 @@ def _between_turns(base: Result, new: Result, doubt: float) -> Estimate:
         return (changes[beyond - 1], changes[-beyond]) if beyond else (-math.inf, math.inf)
 
     base_ms, change = math.exp(np.median(before)), float(np.median(changes))
-    return Estimate(base_ms, base_ms * math.exp(change), change, interval(doubt), interval(_DOUBT))
+    return ChangeEstimate(
+        base_ms, base_ms * math.exp(change), change, interval(doubt), interval(_DOUBT)
+    )
 
 
 def differences(

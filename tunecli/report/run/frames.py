@@ -13,7 +13,7 @@ import pandas as pd
 from tunecli.core.results import Part, Result
 from tunecli.core.settings import Settings
 from tunecli.report.regression.verdicts import against_fastest
-from tunecli.report.run.lines import Lines, Series
+from tunecli.report.run.lines import ReportLines, Series
 from tunecli.report.run.outlook import Outlook, outlook
 from tunecli.report.text import remedy
 
@@ -33,13 +33,15 @@ def read_report(
 ) -> "Report":
     """The frames of tuning logs and of `bench --json` files; with neither, of tuning.jsonl."""
     log_paths, result_paths = list(map(Path, logs)), list(map(Path, results))
-    return Report(Lines(log_paths or ([] if result_paths else [Settings().log]), result_paths))
+    return Report(
+        ReportLines(log_paths or ([] if result_paths else [Settings().log]), result_paths)
+    )
 
 
 class Report:
     """Each frame is computed at its first use. `workload`, `key` and `machine` join them."""
 
-    def __init__(self, lines: Lines) -> None:
+    def __init__(self, lines: ReportLines) -> None:
         self._lines = lines
         self._current = lines.measurements[lines.measurements.current]
         self._trials = self._current[self._current.kind == "trial"]

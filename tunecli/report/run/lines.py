@@ -62,7 +62,7 @@ class Series:
         self.names = {n: v for n, v in self.names.items() if n not in former} or self.names
 
 
-class Lines:
+class ReportLines:
     """All that some logs and `--json` files hold."""
 
     def __init__(self, logs: Sequence[Path], results: Sequence[Path]) -> None:

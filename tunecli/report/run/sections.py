@@ -18,7 +18,7 @@ _NAMED = 3  # workloads in one sentence
 
 
 @dataclass(frozen=True)
-class Section:
+class ReportSection:
     """All about one machine, since times compare only within one."""
 
     machine: str
@@ -51,7 +51,7 @@ def ranked(workloads: pd.DataFrame) -> pd.DataFrame:
     return labelled.sort_values("share", ascending=False, kind="stable")
 
 
-def sections(report: Report) -> list[Section]:
+def sections(report: Report) -> list[ReportSection]:
     workloads = ranked(report.workloads)
     return [
         _section(report, workloads[workloads.machine == total["machine"]], total)
@@ -67,7 +67,7 @@ def _rows(frame: pd.DataFrame) -> list[Row]:
     return frame.to_dict("records")  # type: ignore[return-value]
 
 
-def _section(report: Report, workloads: pd.DataFrame, total: Row) -> Section:
+def _section(report: Report, workloads: pd.DataFrame, total: Row) -> ReportSection:
     rows = _rows(workloads)
     failed = [row for row in rows if row["status"] not in ("ok", "built")]
     working = [row for row in rows if row["status"] in ("ok", "built")]
@@ -89,7 +89,7 @@ def _section(report: Report, workloads: pd.DataFrame, total: Row) -> Section:
     ]
     findings = _findings(working, failed)
     findings += [finding for model in models.items() for finding in part_findings(*model)]
-    return Section(
+    return ReportSection(
         machine=total["machine"],
         summary=_summary(total),
         findings=findings,

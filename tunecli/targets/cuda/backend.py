@@ -19,7 +19,7 @@ from tunecli.runtime.cuda import CudaKernel, DeviceArray
 from tunecli.runtime.cuda_driver import NoGpu, checked, device_facts, driver, load_runtime
 from tunecli.targets.backend import Backend, Compiled, Rejected
 from tunecli.targets.cuda import compiler
-from tunecli.targets.cuda.image import Image
+from tunecli.targets.cuda.image import DeviceImage
 from tunecli.templates.base import Program
 
 # Where no such GPU is at hand, a typical one: multiprocessors, KiB for a block, MiB of L2.
@@ -67,7 +67,7 @@ class Cuda(Backend):
         return Gpu(machine, False, multiprocessors, shared_kib << 10, l2_mib << 20)
 
     def compile(self, program: Program, target: Gpu) -> Compiled:
-        image, resources = Image.build(program, target)
+        image, resources = DeviceImage.build(program, target)
         if (spilled := resources["spill_bytes"]) and not getattr(program, "may_spill", False):
             raise Rejected(f"{spilled} bytes spill from {resources['registers']} registers")
         made_from = f"{compiler.OPTIONS}{image.source}{image.host}"

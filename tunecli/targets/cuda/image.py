@@ -67,14 +67,14 @@ def _compile_without_spills(source: str, arch: str) -> tuple[str, bytes, dict[st
 
 
 @dataclass(frozen=True)
-class Image:
+class DeviceImage:
     host: str  # LLVM IR
     source: str
     cubin: bytes
     functions: bytes  # TVM's table of the kernels' arguments and launch parameters
 
     @classmethod
-    def build(cls, program: Program, gpu: Gpu) -> tuple["Image", dict[str, int]]:
+    def build(cls, program: Program, gpu: Gpu) -> tuple["DeviceImage", dict[str, int]]:
         """The image, and the resources of its most demanding kernels."""
         arch = gpu.machine.arch
         module = _generated(program, gpu)
@@ -147,11 +147,11 @@ def save_with_modules(
     if len(program.module.functions) == len(program.starts):  # it has no kernels of its own
         _link(_generated(program, gpu), devices, path)
     else:
-        image, _ = Image.build(program, gpu)
+        image, _ = DeviceImage.build(program, gpu)
         _link(image._host(), [image.device, *devices], path)
 
 
-def expect(images: Sequence[Image]) -> None:
+def expect(images: Sequence[DeviceImage]) -> None:
     """These are loaded next. Compiling their host code takes longer than checking a kernel."""
     begun = dict(_ahead)
     _ahead.clear()

@@ -11,7 +11,7 @@ _DEFAULT_BATCH = 2
 
 
 @dataclass(frozen=True)
-class Axis:
+class ProblemAxis:
     """A spatial axis. A pad is negative where part of the larger tensor is out of reach."""
 
     size: int
@@ -47,7 +47,7 @@ class Descriptor:
     groups: int
     channels: int
     out_channels: int
-    axes: list[Axis]
+    axes: list[ProblemAxis]
 
     def reversed(self) -> Self:
         """The convolution that a deconvolution is the transpose of."""
@@ -86,7 +86,7 @@ def _axes(numbers: dict[str, int]) -> list[dict[str, int]]:
     return axes
 
 
-def _axis(given: dict[str, int], transposed: bool) -> Axis:
+def _axis(given: dict[str, int], transposed: bool) -> ProblemAxis:
     """benchdnn's divisions truncate toward zero."""
     size, stride, dilation = given["i"], given.get("s", 1), given.get("d", 0) + 1
     reach, out = (given["k"] - 1) * dilation + 1, given.get("o")
@@ -99,7 +99,7 @@ def _axis(given: dict[str, int], transposed: bool) -> Axis:
     few, many = (size, out) if transposed else (out, size)
     total = (few - 1) * stride - many + reach
     before = given.get("p", int(total / 2))
-    return Axis(size, out, given["k"], stride, dilation, before, total - before)
+    return ProblemAxis(size, out, given["k"], stride, dilation, before, total - before)
 
 
 def parse(text: str, transposed: bool) -> Descriptor:

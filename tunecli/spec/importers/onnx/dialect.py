@@ -16,7 +16,7 @@ from tunecli.spec.importers.onnx.protos import attributes, optional_input
 from tunecli.spec.importers.reading import Unsupported
 
 if TYPE_CHECKING:
-    from tunecli.spec.importers.onnx.graph import Graph
+    from tunecli.spec.importers.onnx.graph import ModelGraph
 
 OPSET = 23  # of the nodes written here
 _BLOCKS = (8, 16)  # channels in a block, with AVX2 and with AVX-512
@@ -25,7 +25,7 @@ _BLOCKS = (8, 16)  # channels in a block, with AVX2 and with AVX-512
 class _Rewrite:
     """One node, and the standard nodes that replace it. The last of them gives its output."""
 
-    def __init__(self, graph: "Graph", node: Any) -> None:
+    def __init__(self, graph: "ModelGraph", node: Any) -> None:
         self.graph, self.node = graph, node
         self.attributes = attributes(node)  # those not taken yet
         self.parts: list[Any] = []
@@ -267,7 +267,7 @@ _FOR_LISTING: _Rewrites = {
 }
 
 
-def standard_nodes(graph: "Graph", node: Any) -> list[Any]:
+def standard_nodes(graph: "ModelGraph", node: Any) -> list[Any]:
     """What replaces the node; nothing, if it is not one of these operators."""
     rewrite = _EXACT.get(node.domain, {}).get(node.op_type)
     if graph.listed_from:
@@ -287,7 +287,7 @@ def standard_nodes(graph: "Graph", node: Any) -> list[Any]:
     return r.parts
 
 
-def opaque_types(graph: "Graph", node: Any) -> dict[str, Any]:
+def opaque_types(graph: "ModelGraph", node: Any) -> dict[str, Any]:
     """The outputs of a fused node that is no workload, so that the layers after it are read."""
 
     def like(index: int, shape: list[int] | None = None) -> Any:

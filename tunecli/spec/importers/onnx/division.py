@@ -16,7 +16,7 @@ from onnx import helper, numpy_helper
 from tunecli.graph.graph import Unsupported
 from tunecli.graph.stages import Turn, take_turns
 from tunecli.spec.importers.onnx import files, quantization
-from tunecli.spec.importers.onnx.graph import MEASURES, Graph
+from tunecli.spec.importers.onnx.graph import MEASURES, ModelGraph
 from tunecli.spec.importers.onnx.protos import fixed_shape, reads, subgraphs
 from tunecli.spec.importers.onnx.sizes import FreeSizes, Samples
 from tunecli.spec.importers.onnx.translation import Piece, Translator, Untranslatable, translate
@@ -44,7 +44,7 @@ class Share:
 class Division:
     """`shares` are in running order, and `left` says why the host has a node, by its place."""
 
-    def __init__(self, graph: Graph, samples: Samples | None = None) -> None:
+    def __init__(self, graph: ModelGraph, samples: Samples | None = None) -> None:
         """With `samples`, each turn of ours takes every size."""
         self._samples = samples
         self.graph, self.nodes = graph, list(graph.model.graph.node)

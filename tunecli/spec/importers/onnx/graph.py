@@ -37,7 +37,7 @@ def _domain(proto: Any) -> str:
     return "" if proto.domain in STANDARD else proto.domain
 
 
-class Graph:
+class ModelGraph:
     def __init__(
         self,
         model: Any,

@@ -17,7 +17,7 @@ from tunecli.graph.values import Value
 from tunecli.ops.base import Op
 from tunecli.spec.importers.onnx import files, quantization, understood
 from tunecli.spec.importers.onnx.chains import chained
-from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.graph import ModelGraph
 from tunecli.spec.importers.onnx.nodes import (
     READERS,
     WEIGHTED,
@@ -42,7 +42,7 @@ from tunecli.spec.writing import one_line
 _GLUE = ("Identity", "Transpose", "QuantizeLinear", "DequantizeLinear")  # within one fused node
 
 
-def _has_reader(graph: Graph, node: Any) -> bool:
+def _has_reader(graph: ModelGraph, node: Any) -> bool:
     known = node.op_type in READERS and node.domain in STANDARD
     return known and not quantization.requantises(graph, node)
 
@@ -50,7 +50,7 @@ def _has_reader(graph: Graph, node: Any) -> bool:
 class _Listing(Translator):
     """The builder's nodes are named by the places of the model's nodes."""
 
-    def __init__(self, graph: Graph, reading: Reading) -> None:
+    def __init__(self, graph: ModelGraph, reading: Reading) -> None:
         super().__init__(graph, builder=Builder(channels_last=bool(reading.channels_last)))
         self.reading = reading
         self.alone: list[tuple[str, Keys]] = []  # the workloads that nothing can be fused with
@@ -182,7 +182,7 @@ class _Listing(Translator):
         return [(self.graph.nodes[int(place)], keys) for place, keys in found]
 
 
-def _refuse_dynamic(path: Path, graph: Graph) -> None:
+def _refuse_dynamic(path: Path, graph: ModelGraph) -> None:
     """Leaving out the nodes that depend on a dynamic input would leave out the model."""
     dynamic = {
         name: [str(size or "?") for size in declared_shape(kind) or ()]
@@ -201,7 +201,7 @@ def _refuse_dynamic(path: Path, graph: Graph) -> None:
         )
 
 
-def _list_the_rest(graph: Graph, left: dict[str, str], reading: Reading) -> None:
+def _list_the_rest(graph: ModelGraph, left: dict[str, str], reading: Reading) -> None:
     """Each node of the file that is left out, or else each of its parts that is."""
     parts_by_origin: dict[str, list[Any]] = {}
     for node in graph.nodes:
@@ -225,7 +225,7 @@ def read(path: Path, shapes: Sequence[str], chains: bool, reading: Reading) -> N
         {} if shapes else {v.name: v.type for v in (*model.graph.value_info, *model.graph.output)}
     )
     with files.undamaged(path):
-        graph = Graph(model, files.shaped_inputs(model, shapes), stated, listed_from=path)
+        graph = ModelGraph(model, files.shaped_inputs(model, shapes), stated, listed_from=path)
     _refuse_dynamic(path, graph)
     listing = _Listing(graph, reading)
     for node in graph.nodes:

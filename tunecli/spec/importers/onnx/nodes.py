@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tunecli.ops.sampling.resize import exact
-from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.graph import ModelGraph
 from tunecli.spec.importers.onnx.protos import as_typed, attributes, optional_input
 from tunecli.spec.importers.reading import Unsupported, layout_name
 
@@ -21,16 +21,16 @@ _OPERANDS = {  # where the weight and the bias are not the inputs 1 and 2
 _HALF_A_PIXEL_ON = {"floor": "round_prefer_ceil", "round_prefer_floor": "ceil"}
 
 
-def _tensor(graph: Graph, node: Any) -> Keys:
+def _tensor(graph: ModelGraph, node: Any) -> Keys:
     return {"input": graph.shape(node.input[0]), "dtype": graph.dtype(node.input[0])}
 
 
-def _image(graph: Graph, node: Any) -> Keys:
+def _image(graph: ModelGraph, node: Any) -> Keys:
     keys = _tensor(graph, node)
     return keys | {"layout": layout_name(len(keys["input"]) - 2)}
 
 
-def _weights(graph: Graph, node: Any) -> tuple[list[int], Keys]:
+def _weights(graph: ModelGraph, node: Any) -> tuple[list[int], Keys]:
     """The weight's shape, and the keys that follow from the weight and the bias."""
     index, bias_index = _OPERANDS.get(node.op_type, (1, 2))
     weight, bias = node.input[index], optional_input(node, bias_index) if bias_index else ""
@@ -58,7 +58,7 @@ def _window(node: Any, kernel: list[int]) -> Keys:
     }
 
 
-def _conv(graph: Graph, node: Any) -> Keys:
+def _conv(graph: ModelGraph, node: Any) -> Keys:
     keys, ((out_channels, per_group, *kernel), weights) = _image(graph, node), _weights(graph, node)
     groups = attributes(node).get("group", 1)
     if per_group * groups != keys["input"][1]:
@@ -67,7 +67,7 @@ def _conv(graph: Graph, node: Any) -> Keys:
     return keys | weights | sizes | _window(node, kernel)
 
 
-def _conv_transpose(graph: Graph, node: Any) -> Keys:
+def _conv_transpose(graph: ModelGraph, node: Any) -> Keys:
     keys, ((channels, per_group, *kernel), weights) = _image(graph, node), _weights(graph, node)
     given, window, rank = attributes(node), _window(node, kernel), len(kernel)
     if channels != keys["input"][1]:
@@ -90,7 +90,7 @@ def _conv_transpose(graph: Graph, node: Any) -> Keys:
     return keys | weights | window | own | {"output_padding": extra}
 
 
-def _matmul(graph: Graph, node: Any) -> Keys:
+def _matmul(graph: ModelGraph, node: Any) -> Keys:
     a, (b, keys), given = graph.shape(node.input[0]), _weights(graph, node), attributes(node)
     flip_a, flip_b = bool(given.get("transA") and a[1:]), bool(given.get("transB"))
     a, b = a if a[1:] else [1, *a], b if b[1:] else [*b, 1]
@@ -114,7 +114,7 @@ def _matmul(graph: Graph, node: Any) -> Keys:
     return keys | sizes | {"op": "matmul", "dtype": graph.dtype(node.input[0])}
 
 
-def _deform_conv(graph: Graph, node: Any) -> Keys:
+def _deform_conv(graph: ModelGraph, node: Any) -> Keys:
     weight, groups = node.input[1], attributes(node).get("offset_group", 1)
     keys = _conv(graph, node) | {"mask": bool(optional_input(node, 4))}
     rank = len(graph.shape(weight)) - 2
@@ -130,7 +130,7 @@ def _old_rounding(scales: list[float]) -> str:
     return roundings.pop() if roundings else "floor"
 
 
-def _resize(graph: Graph, node: Any) -> Keys:
+def _resize(graph: ModelGraph, node: Any) -> Keys:
     keys, given, old = _image(graph, node), attributes(node), graph.opset_of(node) < 11
     shape = keys["input"]
     scales = graph.argument(node, 1 if old else 2, "scales")
@@ -170,7 +170,7 @@ def _resize(graph: Graph, node: Any) -> Keys:
     }
 
 
-def _grid_sample(graph: Graph, node: Any) -> Keys:
+def _grid_sample(graph: ModelGraph, node: Any) -> Keys:
     given, size = attributes(node), graph.shape(node.input[1])[1:-1]
     return _image(graph, node) | {
         "op": f"grid_sample{len(size)}d",
@@ -181,16 +181,16 @@ def _grid_sample(graph: Graph, node: Any) -> Keys:
     }
 
 
-def _regions(graph: Graph, node: Any) -> Keys:
+def _regions(graph: ModelGraph, node: Any) -> Keys:
     scale = as_typed(attributes(node).get("spatial_scale", 1.0))
     return _image(graph, node) | {"boxes": graph.shape(node.input[1])[0], "spatial_scale": scale}
 
 
-def _roi_pool(graph: Graph, node: Any) -> Keys:
+def _roi_pool(graph: ModelGraph, node: Any) -> Keys:
     return _regions(graph, node) | {"op": "roi_pool", "size": attributes(node)["pooled_shape"]}
 
 
-def _roi_align(graph: Graph, node: Any) -> Keys:
+def _roi_align(graph: ModelGraph, node: Any) -> Keys:
     given = attributes(node)
     default = "half_pixel" if graph.opset_of(node) >= 16 else "output_half_pixel"
     return _regions(graph, node) | {
@@ -201,26 +201,26 @@ def _roi_align(graph: Graph, node: Any) -> Keys:
     }
 
 
-def _pool(graph: Graph, node: Any, kind: str) -> Keys:
+def _pool(graph: ModelGraph, node: Any, kind: str) -> Keys:
     given = attributes(node)
     window = _window(node, given["kernel_shape"])
     own = {"op": f"{kind}_pool{len(window['kernel'])}d", "ceil_mode": bool(given.get("ceil_mode"))}
     return _image(graph, node) | window | own
 
 
-def _max_pool(graph: Graph, node: Any) -> Keys:
+def _max_pool(graph: ModelGraph, node: Any) -> Keys:
     given, indices = attributes(node), any(map(graph.is_used, node.output[1:]))
     if indices and given.get("storage_order"):
         raise Unsupported("its indices have a storage_order")
     return _pool(graph, node, "max") | {"return_indices": indices}
 
 
-def _average_pool(graph: Graph, node: Any) -> Keys:
+def _average_pool(graph: ModelGraph, node: Any) -> Keys:
     counted = bool(attributes(node).get("count_include_pad"))
     return _pool(graph, node, "avg") | {"count_include_pad": counted}
 
 
-def _pad(graph: Graph, node: Any) -> Keys:
+def _pad(graph: ModelGraph, node: Any) -> Keys:
     keys, pads = _tensor(graph, node), graph.argument(node, 1, "pads")
     axes = graph.argument(node, 3, "axes") or range(len(keys["input"]))
     padding = [[0, 0] for _ in keys["input"]]
@@ -231,7 +231,7 @@ def _pad(graph: Graph, node: Any) -> Keys:
     return keys | {"op": "pad", "padding": padding, "mode": mode, "value": value}
 
 
-def _prelu(graph: Graph, node: Any) -> Keys:
+def _prelu(graph: ModelGraph, node: Any) -> Keys:
     keys, slope = _tensor(graph, node), graph.shape(node.input[1])
     first = len(keys["input"]) - len(slope) if graph.opset_of(node) >= 7 else 1
     if len(axes := [axis for axis, size in enumerate(slope, first) if size > 1]) > 1:
@@ -239,13 +239,13 @@ def _prelu(graph: Graph, node: Any) -> Keys:
     return keys | {"op": "prelu"} | ({"axis": axes[0]} if axes else {})
 
 
-def _quantize(graph: Graph, node: Any) -> Keys:
+def _quantize(graph: ModelGraph, node: Any) -> Keys:
     keys = _tensor(graph, node) | {"op": "quantize", "out_dtype": graph.dtype(node.output[0])}
     per_axis = math.prod(graph.shape(node.input[1])) > 1
     return keys | ({"axis": attributes(node).get("axis", 1)} if per_axis else {})
 
 
-def keys_of(graph: Graph, node: Any) -> Keys:
+def keys_of(graph: ModelGraph, node: Any) -> Keys:
     """Of a node that is among the `READERS`."""
     with well_formed():
         return READERS[node.op_type](graph, node)
@@ -260,7 +260,7 @@ def well_formed() -> Iterator[None]:
         raise Unsupported("its inputs or attributes are malformed") from None
 
 
-def caveats(graph: Graph, node: Any, keys: Keys) -> Iterator[str]:
+def caveats(graph: ModelGraph, node: Any, keys: Keys) -> Iterator[str]:
     """The parts of an imported node that its workload lacks."""
     given, kind = attributes(node), node.op_type
     if kind == "Gemm" and (alpha := as_typed(given.get("alpha", 1))) != 1:
@@ -275,7 +275,7 @@ def caveats(graph: Graph, node: Any, keys: Keys) -> Iterator[str]:
         yield "that its parameters change from call to call; the workload binds them once"
 
 
-WEIGHTED: dict[str, Callable[[Graph, Any], Keys]] = {
+WEIGHTED: dict[str, Callable[[ModelGraph, Any], Keys]] = {
     **dict.fromkeys(("Conv", "ConvInteger", "QLinearConv"), _conv),
     **dict.fromkeys(("Gemm", "MatMul", "MatMulInteger", "QLinearMatMul"), _matmul),
     "ConvTranspose": _conv_transpose,

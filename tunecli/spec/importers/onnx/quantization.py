@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tunecli.spec.importers.onnx import dialect, understood
-from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.graph import ModelGraph
 from tunecli.spec.importers.onnx.nodes import WEIGHTED, Keys
 from tunecli.spec.importers.onnx.protos import STANDARD, attributes
 
@@ -14,7 +14,7 @@ _SELECTS = ("MaxPool", "Resize", "Upsample")
 _RUN_ON_INTEGERS = (*WEIGHTED, *_MOVES, *_SELECTS, *dialect.QUANTIZED)
 
 
-def _producer(graph: Graph, name: str, through: tuple[str, ...]) -> tuple[Any, list[Any]]:
+def _producer(graph: ModelGraph, name: str, through: tuple[str, ...]) -> tuple[Any, list[Any]]:
     """The standard node that makes a tensor, looking through some kinds; and those on the way."""
     passed: list[Any] = []
     while (node := graph.producers.get(name)) and node.domain in STANDARD and node not in passed:
@@ -25,17 +25,17 @@ def _producer(graph: Graph, name: str, through: tuple[str, ...]) -> tuple[Any, l
     return None, passed
 
 
-def _is_dequantized(graph: Graph, name: str) -> bool:
+def _is_dequantized(graph: ModelGraph, name: str) -> bool:
     node, _ = _producer(graph, name, _MOVES)
     return node is not None and node.op_type == "DequantizeLinear"
 
 
-def reads_integers(graph: Graph, node: Any) -> bool:
+def reads_integers(graph: ModelGraph, node: Any) -> bool:
     """Whether a runtime may run it on 8-bit integers. Quantised weights alone do not count."""
     return any(_is_dequantized(graph, x) for x in node.input if x not in graph.constants)
 
 
-def _integers(graph: Graph, name: str, free_axis: int | None = None) -> str | None:
+def _integers(graph: ModelGraph, name: str, free_axis: int | None = None) -> str | None:
     """The 8-bit type behind a tensor, if it has one scale, or one for each place on `free_axis`."""
     node, moves = _producer(graph, name, _MOVES)
     if not _is_dequantized(graph, name) or not understood.passes(graph, node):
@@ -60,7 +60,7 @@ def _output_channels_axis(keys: Keys) -> int:
     return 1 if keys["op"].endswith("transpose") else 0
 
 
-def integer_types(graph: Graph, node: Any, keys: Keys) -> Keys:
+def integer_types(graph: ModelGraph, node: Any, keys: Keys) -> Keys:
     """The keys that make a workload the integer one that its node stands for, if it does."""
     if not (dtype := _integers(graph, node.input[0])):
         return {}
@@ -71,7 +71,7 @@ def integer_types(graph: Graph, node: Any, keys: Keys) -> Keys:
     return {"dtype": dtype} if selects else {}
 
 
-def requantises(graph: Graph, node: Any) -> bool:
+def requantises(graph: ModelGraph, node: Any) -> bool:
     """Whether it is the QuantizeLinear that ends an integer operator, and no step of its own."""
     if node.op_type != "QuantizeLinear" or not node.input:
         return False
@@ -81,7 +81,7 @@ def requantises(graph: Graph, node: Any) -> bool:
     return reads_integers(graph, before)
 
 
-def bias_after(graph: Graph, node: Any, keys: Keys) -> Any:
+def bias_after(graph: ModelGraph, node: Any, keys: Keys) -> Any:
     """The node that adds a constant to each channel of an integer layer, if it alone reads that."""
     y = node.output[0]
     if y in graph.outputs or [reader.op_type for reader in graph.readers[y]] != ["Add"]:
@@ -96,7 +96,7 @@ def bias_after(graph: Graph, node: Any, keys: Keys) -> Any:
     return added if fits else None
 
 
-def caveats(graph: Graph, node: Any, keys: Keys) -> Iterator[str]:
+def caveats(graph: ModelGraph, node: Any, keys: Keys) -> Iterator[str]:
     """What the workload of a quantised node lacks."""
     dequantized = any(_is_dequantized(graph, name) for name in node.input[:2])
     if node.op_type.endswith("Integer"):

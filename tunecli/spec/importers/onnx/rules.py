@@ -13,9 +13,9 @@ from tunecli.graph.graph import Constant, Unsupported, operator
 from tunecli.graph.values import broadcast_shape, inverse
 from tunecli.spec.importers.onnx import spelt_out
 from tunecli.spec.importers.onnx.nodes import keys_of
-from tunecli.spec.importers.onnx.step import Step
+from tunecli.spec.importers.onnx.step import NodeView
 
-Rule = Callable[[Step], Any]
+Rule = Callable[[NodeView], Any]
 
 RULES: dict[str, Rule] = {}
 # Of the inputs x and y, and of attributes, which are given with their defaults.
@@ -78,17 +78,17 @@ def _fixed(*sizes: Extent) -> bool:
     return not symbols_in(sizes)
 
 
-def _of_rank(s: Step, x: Item, rank: int) -> Item:
+def _of_rank(s: NodeView, x: Item, rank: int) -> Item:
     return s.builder.reshape(x, (1,) * (rank - len(x.shape)) + x.shape)
 
 
 @_rule("Identity", "Dropout")
-def _same(s: Step) -> Item:
+def _same(s: NodeView) -> Item:
     return s.x
 
 
 @_rule("Reshape")
-def _reshape(s: Step) -> Item:
+def _reshape(s: NodeView) -> Item:
     shape = list(s.sizes(1, "shape"))
     if not s.given.get("allowzero"):
         shape = [s.x.shape[axis] if size == 0 else size for axis, size in enumerate(shape)]
@@ -111,13 +111,13 @@ def _quotient(sizes: Sequence[Extent], divisors: Sequence[Extent]) -> Extent:
 
 
 @_rule("Flatten")
-def _flatten(s: Step) -> Item:
+def _flatten(s: NodeView) -> Item:
     axis = s.given.get("axis", 1)
     return s.builder.reshape(s.x, [math.prod(s.x.shape[:axis]), math.prod(s.x.shape[axis:])])
 
 
 @_rule("Squeeze")
-def _squeeze(s: Step) -> Item:
+def _squeeze(s: NodeView) -> Item:
     shape, axes = s.x.shape, s.argument(1, "axes")
     _require(axes or _fixed(*shape), "it drops an axis if that happens to have one element")
     dropped = [axis % len(shape) for axis in axes or ()]
@@ -126,7 +126,7 @@ def _squeeze(s: Step) -> Item:
 
 
 @_rule("Unsqueeze")
-def _unsqueeze(s: Step) -> Item:
+def _unsqueeze(s: NodeView) -> Item:
     shape = list(s.x.shape)
     for axis in sorted(axis % s.rank for axis in s.argument(1, "axes")):
         shape.insert(axis, 1)
@@ -134,14 +134,14 @@ def _unsqueeze(s: Step) -> Item:
 
 
 @_rule("Cast", "CastLike")
-def _cast(s: Step) -> Item:
+def _cast(s: NodeView) -> Item:
     before, after = (s.graph.dtype(name) for name in (s.node.input[0], s.node.output[0]))
     _require(before == after, f"it turns {before} into {after}")
     return s.x
 
 
 @_rule("Transpose")
-def _transpose(s: Step) -> Item:
+def _transpose(s: NodeView) -> Item:
     return s.builder.permute(s.x, s.given.get("perm", range(s.rank)[::-1]))
 
 
@@ -149,7 +149,7 @@ def _transpose(s: Step) -> Item:
 
 
 @_rule("Expand")
-def _expand(s: Step) -> Item:
+def _expand(s: NodeView) -> Item:
     shape, x = broadcast_shape([s.x.shape, s.sizes(1, "shape")]), _of_rank(s, s.x, s.rank)
     if shape == x.shape:
         return x
@@ -158,13 +158,13 @@ def _expand(s: Step) -> Item:
     return s.builder.elementwise("x * ones", x=x, ones=Constant.full(repeats, 1, x.dtype))
 
 
-def _sliced(s: Step, x: Item, parts: dict[int, slice]) -> Item:
+def _sliced(s: NodeView, x: Item, parts: dict[int, slice]) -> Item:
     chosen = {axis % len(x.shape): part for axis, part in parts.items()}
     return s.builder.slice(x, [chosen.get(axis, slice(None)) for axis in range(len(x.shape))])
 
 
 @_rule("Slice")
-def _slice(s: Step) -> Item:
+def _slice(s: NodeView) -> Item:
     starts, ends = s.argument(1, "starts"), s.sizes(2, "ends")
     axes, steps = s.argument(3, "axes"), s.argument(4, "steps")
     parts = map(slice, starts, ends, steps or [1] * len(starts))
@@ -172,7 +172,7 @@ def _slice(s: Step) -> Item:
 
 
 @_rule("Split")
-def _split(s: Step) -> list[Item]:
+def _split(s: NodeView) -> list[Item]:
     axis = s.given.get("axis", 0)
     _require(_fixed(s.x.shape[axis]), "it cuts an axis whose size varies")
     s.argument(1, "split")  # its parts' sizes must be fixed too
@@ -181,7 +181,7 @@ def _split(s: Step) -> list[Item]:
 
 
 @_rule("Gather")
-def _gather(s: Step) -> Item:
+def _gather(s: NodeView) -> Item:
     axis = s.given.get("axis", 0) % len(s.x.shape)
     _require(s.node.input[1] in s.graph.constants, "its indices are not constant")
     indices, size = s.argument(1, "indices"), s.x.shape[axis]
@@ -197,7 +197,7 @@ def _gather(s: Step) -> Item:
 
 
 @_rule("Concat")
-def _concat(s: Step) -> Item:
+def _concat(s: NodeView) -> Item:
     empty = [x for x in s.node.input if x in s.graph.constants and s.graph.known(x) == []]
     empty = [name for name in empty if not s.elements(name)]  # at every size
     items = [s.item(name) for name in s.node.input if name not in empty]
@@ -206,7 +206,7 @@ def _concat(s: Step) -> Item:
 
 
 @_rule("Pad")
-def _pad(s: Step) -> Item:
+def _pad(s: NodeView) -> Item:
     keys = s.keys()
     padding = np.array(keys["padding"])
     _require(keys["mode"] == "constant" or padding.min() >= 0, "it crops")
@@ -218,7 +218,7 @@ def _pad(s: Step) -> Item:
 
 
 @_rule("DepthToSpace")
-def _depth_to_space(s: Step) -> Item:
+def _depth_to_space(s: NodeView) -> Item:
     b, block, (batch, channels, *size) = s.builder, s.given["blocksize"], s.x.shape
     channels, size = channels // block**2, [n * block for n in size]
     depth, order = {
@@ -230,7 +230,7 @@ def _depth_to_space(s: Step) -> Item:
 
 
 @_rule("SpaceToDepth")
-def _space_to_depth(s: Step) -> Item:
+def _space_to_depth(s: NodeView) -> Item:
     b, block, (batch, channels, height, width) = s.builder, s.given["blocksize"], s.x.shape
     channels, height, width = channels * block**2, height // block, width // block
     parts = b.reshape(s.x, [*s.x.shape[:2], height, block, width, block])
@@ -242,7 +242,7 @@ def _space_to_depth(s: Step) -> Item:
 
 
 @_rule("Resize", "Upsample")
-def _resize(s: Step) -> Item:
+def _resize(s: NodeView) -> Item:
     b, sizes = s.builder, s.sizes(3, "sizes") or ()
     keys = s.keys() if _fixed(*sizes) else _in_proportion(s, sizes)
     order = [keys["layout"].index(letter) for letter in "NCDHW" if letter in keys["layout"]]
@@ -253,7 +253,7 @@ def _resize(s: Step) -> Item:
     return b.reshape(y, [*y.shape[:2], y.shape[3]]) if signal else b.permute(y, inverse(order))
 
 
-def _in_proportion(s: Step, sizes: Sequence[Extent]) -> dict[str, Any]:
+def _in_proportion(s: NodeView, sizes: Sequence[Extent]) -> dict[str, Any]:
     """The keys of a Resize whose sizes are computed from its input's."""
     keys, shape = keys_of(s.graph, s.node), s.x.shape
     plain = keys["layout"].startswith("NC") and "axes" not in s.given and "size" in keys
@@ -267,13 +267,13 @@ def _in_proportion(s: Step, sizes: Sequence[Extent]) -> dict[str, Any]:
 
 
 @_rule("GridSample")
-def _grid_sample(s: Step) -> Item:
+def _grid_sample(s: NodeView) -> Item:
     _require(_fixed(*s.x.shape, *s.input(1).shape), "it takes only fixed sizes")
     return s.builder.image(s.keys(), s.x, grid=s.input(1))
 
 
 @_rule("MaxPool", "AveragePool")
-def _pool(s: Step) -> Item:
+def _pool(s: NodeView) -> Item:
     keys = s.keys()
     _require(not keys.get("return_indices"), "its indices are needed")
     # Where runtimes differ, the host says what is meant.
@@ -292,7 +292,7 @@ def _pool(s: Step) -> Item:
 
 
 @_rule("Conv", "ConvTranspose")
-def _conv(s: Step) -> Item:
+def _conv(s: NodeView) -> Item:
     x, own = s.x, keys_of(s.graph, s.node)
     layer, transposed = operator(own).spelled_out(), s.node.op_type == "ConvTranspose"
     # The padding that was worked out for the example must hold for every size.
@@ -305,7 +305,7 @@ def _conv(s: Step) -> Item:
 
 
 @_rule("MatMul")
-def _matmul(s: Step) -> Item:
+def _matmul(s: NodeView) -> Item:
     b, left, right = s.builder, s.x, s.input(1)
     x = _of_rank(s, left, 2) if len(left.shape) < 2 else left
     weight = right if right.shape[1:] else b.reshape(right, [right.size, 1])
@@ -320,7 +320,7 @@ def _matmul(s: Step) -> Item:
 
 
 @_rule("Gemm")
-def _gemm(s: Step) -> Item:
+def _gemm(s: NodeView) -> Item:
     b = s.builder
     x = b.permute(s.x, [1, 0]) if s.given.get("transA") else s.x
     weight = b.permute(s.input(1), [1, 0]) if s.given.get("transB") else s.input(1)
@@ -335,24 +335,24 @@ def _gemm(s: Step) -> Item:
 # Norms and reductions
 
 
-def _norm_keys(s: Step, op: str) -> dict[str, Any]:
+def _norm_keys(s: NodeView, op: str) -> dict[str, Any]:
     return {"op": op, "epsilon": s.given.get("epsilon", _EPSILON)}
 
 
 @_rule("BatchNormalization")
-def _batch_norm(s: Step) -> Item:
+def _batch_norm(s: NodeView) -> Item:
     _require(not any(s.node.output[1:]), "it is in training mode")
     x, weight, bias, mean, variance = map(s.input, range(5))
     return s.builder.batch_norm(x, mean, variance, weight, bias, s.given.get("epsilon", _EPSILON))
 
 
 @_rule("InstanceNormalization")
-def _instance_norm(s: Step) -> Item:
+def _instance_norm(s: NodeView) -> Item:
     return s.builder.norm(_norm_keys(s, "instance_norm"), s.x, s.input(1), s.input(2))
 
 
 @_rule("GroupNormalization")
-def _group_norm(s: Step) -> Item:
+def _group_norm(s: NodeView) -> Item:
     keys = _norm_keys(s, "group_norm") | {"groups": s.given["num_groups"]}
     weights, channels = [s.input(1), s.input(2)], s.x.shape[1]
     if s.opset < 21:  # they have a value for each group
@@ -363,14 +363,14 @@ def _group_norm(s: Step) -> Item:
 
 
 @_rule("LayerNormalization", "RMSNormalization")
-def _layer_norm(s: Step) -> Item:
+def _layer_norm(s: NodeView) -> Item:
     op = "rms_norm" if s.node.op_type == "RMSNormalization" else "layer_norm"
     keys = _norm_keys(s, op) | {"axis": s.given.get("axis", -1)}
     return s.builder.norm(keys, s.x, s.input(1), s.input(2))
 
 
 @_rule("Softmax", "LogSoftmax")
-def _softmax(s: Step) -> Item:
+def _softmax(s: NodeView) -> Item:
     b, x = s.builder, s.x
     axis = s.given.get("axis", -1 if s.opset >= 13 else 1) % s.rank
     if s.opset < 13:  # over all the axes from that one on
@@ -380,13 +380,13 @@ def _softmax(s: Step) -> Item:
 
 
 @_rule("GlobalAveragePool", "GlobalMaxPool")
-def _global_pool(s: Step) -> Item:
+def _global_pool(s: NodeView) -> Item:
     method = "max" if s.node.op_type == "GlobalMaxPool" else "mean"
     return s.builder.along_axes("reduce", s.x, {}, axes=range(2, s.rank), method=method)
 
 
 @_rule(*_REDUCTIONS)
-def _reduce(s: Step) -> Item:
+def _reduce(s: NodeView) -> Item:
     b, axes, (before, method, after) = s.builder, s.argument(1, "axes"), _REDUCTIONS[s.node.op_type]
     _require(axes or not s.given.get("noop_with_empty_axes"), "it has no axes")
     x = b.elementwise(before, x=s.x) if before else s.x
@@ -400,13 +400,13 @@ def _reduce(s: Step) -> Item:
 # Formulas
 
 
-def _computed(s: Step, formula: str, **operands: Any) -> Item:
+def _computed(s: NodeView, formula: str, **operands: Any) -> Item:
     """A constant that became a number may have added axes."""
     return _of_rank(s, s.builder.elementwise(formula, **operands), s.rank)
 
 
 @_rule(*_FORMULAS)
-def _formula(s: Step) -> Item:
+def _formula(s: NodeView) -> Item:
     formula, defaults = _FORMULAS[s.node.op_type]
     operands = {name: s.given.get(name, default) for name, default in defaults.items()}
     operands |= dict(zip("xy", map(s.operand, range(len(s.node.input))), strict=False))
@@ -419,7 +419,7 @@ def _formula(s: Step) -> Item:
 
 
 @_rule("Sum", "Mean", "Max", "Min")
-def _of_several(s: Step) -> Item:
+def _of_several(s: NodeView) -> Item:
     kind, operands = s.node.op_type, {f"x{at}": s.operand(at) for at in range(len(s.node.input))}
     formula, *others = operands
     for name in others:
@@ -429,7 +429,7 @@ def _of_several(s: Step) -> Item:
 
 
 @_rule("Clip")
-def _clip(s: Step) -> Item:
+def _clip(s: NodeView) -> Item:
     formula, operands = "x", {"x": s.operand(0)}
     for index, name, limiter in (1, "min", "max"), (2, "max", "min"):
         if (bound := s.given.get(name, s.operand(index))) is not None:
@@ -438,6 +438,6 @@ def _clip(s: Step) -> Item:
 
 
 @_rule("Gelu")
-def _gelu(s: Step) -> Item:
+def _gelu(s: NodeView) -> Item:
     formula = {"none": "gelu(x)", "tanh": "gelu_tanh(x)"}[s.given.get("approximate", "none")]
     return _computed(s, formula, x=s.x)

@@ -13,7 +13,7 @@ import numpy as np
 
 from tunecli.core.sizes import Extent, Symbol, least, symbols_in
 from tunecli.graph.graph import Unsupported
-from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.graph import ModelGraph
 from tunecli.spec.importers.onnx.protos import attributes, reads
 
 _MOVES = ("Concat", "Gather", "Identity", "Reshape", "Slice", "Squeeze", "Transpose", "Unsqueeze")
@@ -24,7 +24,7 @@ _ARITHMETIC = {"Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.
 class Samples:
     """The model at a second example, beside the first."""
 
-    second: Graph
+    second: ModelGraph
     tuned: Mapping[str, Sequence[int]] = field(default_factory=dict)  # shapes, by tensor
 
 
@@ -32,7 +32,7 @@ class FreeSizes:
     """Of one turn. Each size that varies is `multiple` times a symbol, where both examples are."""
 
     def __init__(
-        self, graph: Graph, samples: Samples, varying: Collection[str], multiple: int = 1
+        self, graph: ModelGraph, samples: Samples, varying: Collection[str], multiple: int = 1
     ) -> None:
         self._graph, self._samples, self._varying = graph, samples, varying
         self._multiple = multiple

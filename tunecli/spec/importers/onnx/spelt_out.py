@@ -12,16 +12,16 @@ from tunecli.graph.builder import Item
 from tunecli.graph.values import inverse
 from tunecli.spec.importers.onnx import understood
 from tunecli.spec.importers.onnx.protos import as_typed, attributes
-from tunecli.spec.importers.onnx.step import Step
+from tunecli.spec.importers.onnx.step import NodeView
 
 
-def _made_by(s: Step, name: str, kind: str) -> Any:
+def _made_by(s: NodeView, name: str, kind: str) -> Any:
     """The node of this kind that makes the tensor, if one does."""
     node = s.graph.producers.get(name)
     return node if node and node.op_type == kind and understood.passes(s.graph, node) else None
 
 
-def group_norm(s: Step, shape: Sequence[Extent]) -> Item | None:
+def group_norm(s: NodeView, shape: Sequence[Extent]) -> Item | None:
     """Reshape to [batch, groups, rest], InstanceNormalization, and Reshape back."""
     norm = _made_by(s, s.node.input[0], "InstanceNormalization")
     split = norm and _made_by(s, norm.input[0], "Reshape")
@@ -38,7 +38,7 @@ def group_norm(s: Step, shape: Sequence[Extent]) -> Item | None:
     return s.builder.norm({"op": "group_norm", "groups": groups, "epsilon": epsilon}, x, None, None)
 
 
-def layer_norm(s: Step) -> Item | None:
+def layer_norm(s: NodeView) -> Item | None:
     """d / sqrt(mean(d²) + epsilon), where d is x − mean(x), or for an RMS norm x itself."""
     first, second = s.node.input[0], s.node.input[-1]
     if s.node.op_type == "Div":
@@ -49,14 +49,14 @@ def layer_norm(s: Step) -> Item | None:
     return found or _normalised(s, second, _inverted(s, first))
 
 
-def _inverted(s: Step, name: str) -> str:
+def _inverted(s: NodeView, name: str) -> str:
     """The tensor of which this one is the reciprocal, or nothing."""
     if (node := _made_by(s, name, "Div")) and s.number(node.input[0]) == 1:
         return node.input[1]
     return node.input[0] if (node := _made_by(s, name, "Reciprocal")) else ""
 
 
-def _mean(s: Step, name: str) -> tuple[str, list[int]]:
+def _mean(s: NodeView, name: str) -> tuple[str, list[int]]:
     """The tensor of which this one is the mean, and the axes of that; or nothing."""
     node = _made_by(s, name, "ReduceMean")
     if not node or name not in s.at_hand or not attributes(node).get("keepdims", 1):
@@ -65,13 +65,13 @@ def _mean(s: Step, name: str) -> tuple[str, list[int]]:
     return node.input[0], sorted(axis % rank for axis in axes)
 
 
-def _is_square(s: Step, name: str, of: str) -> bool:
+def _is_square(s: NodeView, name: str, of: str) -> bool:
     if power := _made_by(s, name, "Pow"):
         return power.input[0] == of and s.number(power.input[1]) == 2
     return bool(product := _made_by(s, name, "Mul")) and list(product.input) == [of, of]
 
 
-def _normalised(s: Step, deviation: str, divisor: str) -> Item | None:
+def _normalised(s: NodeView, deviation: str, divisor: str) -> Item | None:
     root = _made_by(s, divisor, "Sqrt")
     if not (total := root and _made_by(s, root.input[0], "Add")):
         return None

@@ -9,14 +9,14 @@ from tunecli.core.sizes import Extent, symbols_in
 from tunecli.graph.builder import Builder, Item
 from tunecli.graph.graph import Unsupported
 from tunecli.graph.values import broadcast_shape
-from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.graph import ModelGraph
 from tunecli.spec.importers.onnx.nodes import Keys, keys_of
 from tunecli.spec.importers.onnx.protos import as_typed, attributes, optional_input
 
 
 @dataclass(frozen=True)
-class Step:
-    graph: Graph
+class NodeView:
+    graph: ModelGraph
     node: Any
     builder: Builder
     item: Callable[[str], Item]  # of a tensor's name

@@ -11,12 +11,12 @@ from tunecli.graph import graph as ours
 from tunecli.graph.builder import Builder, Item
 from tunecli.graph.graph import Constant, Unsupported
 from tunecli.spec.importers.onnx import understood
-from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.graph import ModelGraph
 from tunecli.spec.importers.onnx.nodes import well_formed
 from tunecli.spec.importers.onnx.protos import label
 from tunecli.spec.importers.onnx.rules import RULES
 from tunecli.spec.importers.onnx.sizes import FreeSizes
-from tunecli.spec.importers.onnx.step import Step
+from tunecli.spec.importers.onnx.step import NodeView
 
 # ONNX Runtime computes float16 in float32, and rounds less often than kernels in a row would.
 _DTYPES = ("float32", "float64")
@@ -26,7 +26,7 @@ class Translator:
     """A tensor that no node so far has made becomes an input when it is first read."""
 
     def __init__(
-        self, graph: Graph, free: FreeSizes | None = None, builder: Builder | None = None
+        self, graph: ModelGraph, free: FreeSizes | None = None, builder: Builder | None = None
     ) -> None:
         """Without `free`, every size is the example's."""
         self.graph, self.free, self.builder = graph, free, builder or Builder()
@@ -74,7 +74,7 @@ class Translator:
             raise Unsupported("it has no kernel in a whole model")
         self.builder.label = self.label(node)
         with well_formed():
-            step = Step(graph, node, self.builder, self.item, self.items, self.elements)
+            step = NodeView(graph, node, self.builder, self.item, self.items, self.elements)
             made = RULES[node.op_type](step)
         results = dict(zip(node.output, made if isinstance(made, list) else [made], strict=False))
         for name, result in results.items():
@@ -90,7 +90,7 @@ class Translator:
 
 
 class _Constants(Mapping[str, np.ndarray]):
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: ModelGraph) -> None:
         self._graph = graph
 
     def __getitem__(self, name: str) -> np.ndarray:
@@ -136,7 +136,7 @@ class Untranslatable(Unsupported):
 
 
 def translate(
-    graph: Graph, nodes: Iterable[Any], outputs: Sequence[str], free: FreeSizes | None = None
+    graph: ModelGraph, nodes: Iterable[Any], outputs: Sequence[str], free: FreeSizes | None = None
 ) -> Piece:
     """Its inputs that the model has too come first, in the model's order."""
     translator, nodes = Translator(graph, free), list(nodes)

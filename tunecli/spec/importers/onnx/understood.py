@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from tunecli.spec.importers.onnx.graph import Graph
+from tunecli.spec.importers.onnx.graph import ModelGraph
 from tunecli.spec.importers.onnx.protos import STANDARD, attributes, optional_input
 from tunecli.spec.importers.reading import Unsupported
 
@@ -102,7 +102,7 @@ def _check_version(kind: str, opset: int) -> None:
         raise Unsupported(f"it changed in opset {version}, and {_NEWEST} is the last one read")
 
 
-def check(graph: Graph, node: Any) -> None:
+def check(graph: ModelGraph, node: Any) -> None:
     """Raises Unsupported unless the node's domain, version and every part of it are known."""
     if node.domain not in STANDARD:
         raise Unsupported(f"there is no such operator here, in the domain {node.domain}")
@@ -125,7 +125,7 @@ def check(graph: Graph, node: Any) -> None:
         raise Unsupported("it is in training mode")
 
 
-def passes(graph: Graph, node: Any) -> bool:
+def passes(graph: ModelGraph, node: Any) -> bool:
     try:
         check(graph, node)
     except Unsupported:

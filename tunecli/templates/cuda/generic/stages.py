@@ -16,7 +16,7 @@ from tunecli.core.tensors import ITEM_BYTES, Tensor, is_integer
 from tunecli.ops.conv.layer import View
 from tunecli.templates.cuda.emit.frame import Frame
 from tunecli.templates.cuda.emit.views import widest
-from tunecli.templates.cuda.generic.values import Graph, Value, post_order
+from tunecli.templates.cuda.generic.values import ScalarValue, ValueGraph, post_order
 
 MOST_UNROLLED = 64  # terms of a sum
 _MOST_READS = 256  # for one element, in the stages that are computed in its place
@@ -24,7 +24,7 @@ _ARITHMETIC = ("Add", "Sub", "Mul", "Div", "Mod", "FloorDiv", "FloorMod", "call"
 _TESTS = ("EQ", "NE", "LT", "LE", "GT", "GE")
 
 
-class Step(NamedTuple):
+class StageStep(NamedTuple):
     kind: str
     dtype: str
     operands: tuple[int, ...]  # earlier steps
@@ -51,11 +51,11 @@ def _operands(e: Any) -> list[Any]:
     return [e.a, e.b] if hasattr(e, "b") else [e.a]
 
 
-class Formula:
+class StageFormula:
     """TVM expressions as a list of steps, which is quicker to go through for every element."""
 
     def __init__(self, expressions: Sequence[Any], stages: dict[Any, "Stage"]) -> None:
-        self.steps: list[Step] = []
+        self.steps: list[StageStep] = []
         places: dict[int, int] = {}
         bound: dict[int, Any] = {}
 
@@ -82,7 +82,7 @@ class Formula:
             dtype = "" if kind == "StringImm" else str(e.ty.dtype)
             if dtype == "uint64":
                 raise InputError("the cuda target has no uint64; define the operator in int64")
-            self.steps.append(Step(kind, dtype, operands, detail))
+            self.steps.append(StageStep(kind, dtype, operands, detail))
         self.results = [places[_handle(e)] for e in expressions]
 
 
@@ -110,10 +110,10 @@ class Stage:
             self.terms = math.prod(
                 e.value if "Imm" in type(e).__name__ else math.inf for e in bounds[1::2]
             )
-            self.start = Formula(list(first.init or rule.identity_element), stages)
-            self.rule = Formula(list(rule.result), stages)
+            self.start = StageFormula(list(first.init or rule.identity_element), stages)
+            self.rule = StageFormula(list(rule.result), stages)
             self.rule_variables = [_handle(variable) for variable in (*rule.lhs, *rule.rhs)]
-        self.body, self.bounds = Formula(body, stages), Formula(bounds, stages)
+        self.body, self.bounds = StageFormula(body, stages), StageFormula(bounds, stages)
         for steps in self.body.steps, self.bounds.steps, self.start.steps if bounds else []:
             for step in (step for step in steps if step.kind == "read"):
                 index, source = [steps[i].detail for i in step.operands], step.detail[0]
@@ -183,22 +183,24 @@ def _worth_storing(stages: list[Stage], fuse: bool) -> set[Stage]:
 class Loop:
     """The loop nest of one stage's reduction, for all of a thread's elements."""
 
-    extents: list[Value]
-    counters: list[Value] = field(default_factory=list)
-    carried: dict[Value, tuple[Value, Value]] = field(default_factory=dict)  # first, and next
+    extents: list[ScalarValue]
+    counters: list[ScalarValue] = field(default_factory=list)
+    carried: dict[ScalarValue, tuple[ScalarValue, ScalarValue]] = field(
+        default_factory=dict
+    )  # first, and next
 
 
-class Thread(Graph):
+class Thread(ValueGraph):
     """Evaluates stages. Its own kinds of node are "item", "counter", "carried", "result",
     "vector" (an aligned part of a tensor) and "lane"."""
 
     def __init__(self, own: Sequence[Stage], unroll: int) -> None:
         super().__init__()
         self._own, self._unroll = [stage for stage in own if not stage.given], unroll
-        self._elements: dict[Any, list[Value]] = {}
+        self._elements: dict[Any, list[ScalarValue]] = {}
         self._loops: dict[Any, Loop] = {}
 
-    def element(self, stage: Stage, which: int, at: Sequence[Value]) -> Value:
+    def element(self, stage: Stage, which: int, at: Sequence[ScalarValue]) -> ScalarValue:
         if stage.stored and stage not in self._own:
             value, tensor = self._load(stage.stored[which], at), stage.stored[which]
             return (
@@ -212,7 +214,7 @@ class Thread(Graph):
             self._elements[key] = found
         return self._elements[key][which]
 
-    def _load(self, tensor: Tensor, at: Sequence[Value]) -> Value:
+    def _load(self, tensor: Tensor, at: Sequence[ScalarValue]) -> ScalarValue:
         strides = [math.prod(tensor.shape[d + 1 :]) for d in range(len(at))]
         flat = self.linear(*zip(at, strides, strict=True))
         if max(-flat.low, flat.high) > max(2**31 - 1, 2 * tensor.size):  # it comes from a tensor
@@ -226,10 +228,10 @@ class Thread(Graph):
         vector = self.node("vector", "bool", [self.linear((flat, 1), shift=-lane)], tensor)
         return self.node("lane", tensor.dtype, [vector], lane)
 
-    def _reduce(self, stage: Stage, known: dict[int, Value]) -> list[Value]:
+    def _reduce(self, stage: Stage, known: dict[int, ScalarValue]) -> list[ScalarValue]:
         bounds, first = self._run(stage.bounds, known), self._run(stage.start, known)
 
-        def advanced(totals: list[Value], turns: Sequence[Value]) -> list[Value]:
+        def advanced(totals: list[ScalarValue], turns: Sequence[ScalarValue]) -> list[ScalarValue]:
             terms = (self.whole("Add", *pair) for pair in zip(bounds[::2], turns, strict=True))
             *values, counts = self._run(
                 stage.body, known | dict(zip(stage.summed, terms, strict=True))
@@ -264,8 +266,8 @@ class Thread(Graph):
         loop.carried.update(zip(carried, zip(first, totals, strict=True), strict=True))
         return [self.node("result", c.dtype, [c], loop, (c.low, c.high)) for c in carried]
 
-    def _run(self, formula: Formula, known: dict[int, Value]) -> list[Value]:
-        values: list[Value] = []
+    def _run(self, formula: StageFormula, known: dict[int, ScalarValue]) -> list[ScalarValue]:
+        values: list[ScalarValue] = []
         for kind, dtype, operands, detail in formula.steps:
             args = [values[i] for i in operands]
             values.append(
@@ -273,7 +275,7 @@ class Thread(Graph):
             )
         return [values[i] for i in formula.results]
 
-    def _apply(self, kind: str, dtype: str, args: list[Value], detail: Any) -> Value:
+    def _apply(self, kind: str, dtype: str, args: list[ScalarValue], detail: Any) -> ScalarValue:
         match kind:
             case "IntImm" | "FloatImm":
                 return self.constant(detail, dtype)
@@ -296,6 +298,6 @@ class Thread(Graph):
         return self.cast(found, dtype) if "float16" in dtype and kind in _ARITHMETIC else found
 
 
-def alignment(tensor: Tensor, flat: Value) -> int:
+def alignment(tensor: Tensor, flat: ScalarValue) -> int:
     """The longest vectors in which an element always has the same place."""
     return math.gcd(widest(tensor.dtype), tensor.size, *flat.terms.values())

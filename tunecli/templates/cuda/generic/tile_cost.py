@@ -13,7 +13,7 @@ from tunecli.ops.base import Op
 from tunecli.ops.conv.layer import Window
 from tunecli.ops.sampling.points import Points
 from tunecli.ops.sampling.resize import Resampling
-from tunecli.ops.sampling.roi import Regions, RoiAlign
+from tunecli.ops.sampling.roi import RoiAlign, RoiPooling
 from tunecli.ops.shaped import Image
 from tunecli.ops.tensor.elementwise import Elementwise, Quantize
 from tunecli.ops.tensor.movement import Movement
@@ -133,7 +133,7 @@ def _of_image(op: Image, plain: Work, terms: float) -> Work:
             ),
             stride=1 if last else float(op.axes[-1].step),
         )
-    if isinstance(op, Regions):
+    if isinstance(op, RoiPooling):
         aligns, fixed = isinstance(op, RoiAlign), getattr(op, "sampling_ratio", 0)
         largest = math.prod(op.in_size) / math.prod(op.size)
         located = BOX_INSTRUCTIONS + POINT_INSTRUCTIONS * aligns * terms / 4

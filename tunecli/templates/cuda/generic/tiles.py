@@ -11,7 +11,7 @@ from tunecli.core.space import Config
 from tunecli.core.tensors import Tensor
 from tunecli.templates.cuda.emit.frame import Frame, Launch
 from tunecli.templates.cuda.generic.stages import Element, Loop, Thread, alignment, kernels_of
-from tunecli.templates.cuda.generic.values import Value, post_order
+from tunecli.templates.cuda.generic.values import ScalarValue, post_order
 from tunecli.templates.tir import Expr, Memory, ceil_div
 
 
@@ -45,7 +45,7 @@ class Tile:
         """Of the threads."""
         return self.outer, ceil_div(self.height, self.rows), self.pitch // self.run
 
-    def places(self, t: Thread, item: Value) -> list[Value]:
+    def places(self, t: Thread, item: ScalarValue) -> list[ScalarValue]:
         outer, down, across = t.unravel(item, self.extents)
         top = t.extreme("Min", t.linear((down, self.rows)), t.constant(self.height - self.rows))
         first = t.linear((outer, self.height * self.pitch), (top, self.pitch), (across, self.run))
@@ -70,7 +70,9 @@ def _emit_kernel(
 ) -> None:
     t, count = Thread([stage for stage, _ in writes], unroll), math.prod(tile.extents)
     item = t.node("item", "int64", span=(0, count - 1))
-    stores: dict[tuple[Tensor, Value], dict[int, Value]] = defaultdict(dict)  # by vector, and lane
+    stores: dict[tuple[Tensor, ScalarValue], dict[int, ScalarValue]] = defaultdict(
+        dict
+    )  # by vector, and lane
     for place in tile.places(t, item):
         index = t.unravel(place, next(iter(writes))[0].shape)
         for element, tensors in writes.items():
@@ -101,17 +103,19 @@ def _needs(node: Any) -> Sequence[Any]:
 class _Writer:
     """Emits each value once, in the outermost loop where it is known."""
 
-    def __init__(self, k: Launch, given: dict[Value, Any]) -> None:
+    def __init__(self, k: Launch, given: dict[ScalarValue, Any]) -> None:
         self.k, self.found = k, given
-        self._lanes: dict[Value, set[int]] = defaultdict(set)  # those of a vector that are used
+        self._lanes: dict[ScalarValue, set[int]] = defaultdict(
+            set
+        )  # those of a vector that are used
 
-    def compute(self, results: Sequence[Value]) -> None:
+    def compute(self, results: Sequence[ScalarValue]) -> None:
         nodes: list[Any] = list(post_order(results, _needs))
         for node in nodes:
-            if isinstance(node, Value) and node.kind == "lane":
+            if isinstance(node, ScalarValue) and node.kind == "lane":
                 self._lanes[node.args[0]].add(node.detail)
-        levels: dict[Value, tuple[Loop, int]] = {}
-        bodies: dict[tuple[Loop, int], list[Value]] = defaultdict(list)
+        levels: dict[ScalarValue, tuple[Loop, int]] = {}
+        bodies: dict[tuple[Loop, int], list[ScalarValue]] = defaultdict(list)
         for node in nodes:
             if isinstance(node, Loop):
                 self._loop(node, [bodies[node, depth] for depth in range(len(node.extents))])
@@ -126,7 +130,7 @@ class _Writer:
             elif node not in self.found:
                 self._emit(node)
 
-    def _loop(self, loop: Loop, bodies: list[list[Value]]) -> None:
+    def _loop(self, loop: Loop, bodies: list[list[ScalarValue]]) -> None:
         k = self.k
         totals = {
             key: k.variable(self._as(first, key.dtype)) for key, (first, _) in loop.carried.items()
@@ -142,10 +146,10 @@ class _Writer:
             for total, value in zip(totals.values(), after, strict=True):
                 total.value = value
 
-    def _as(self, node: Value, dtype: str) -> Expr:
+    def _as(self, node: ScalarValue, dtype: str) -> Expr:
         return self.found[node] if node.dtype == dtype else self.found[node].astype(dtype)
 
-    def _emit(self, node: Value) -> None:
+    def _emit(self, node: ScalarValue) -> None:
         if node.kind == "vector":
             self.found[node] = self._load(node)
         elif node.kind == "name":
@@ -155,7 +159,7 @@ class _Writer:
         else:
             self.found[node] = self.k.let(self._expression(node).astype(node.dtype))
 
-    def _expression(self, node: Value) -> Expr:
+    def _expression(self, node: ScalarValue) -> Expr:
         k, tirx, args = self.k, self.k.tirx, node.args
         common = max(v.dtype for v in (node, *args))  # of integers, the widest
         match node.kind:
@@ -188,7 +192,7 @@ class _Writer:
                 return tirx.call_intrin(own, name, *values)
         return getattr(tirx, node.kind)(*(self._as(v, common) for v in args))
 
-    def _load(self, vector: Value) -> Memory:
+    def _load(self, vector: ScalarValue) -> Memory:
         """The narrowest aligned part that holds the lanes in use."""
         k, tensor, (at,) = self.k, vector.detail, vector.args
         first, last = min(self._lanes[vector]), max(self._lanes[vector])
@@ -202,7 +206,7 @@ class _Writer:
         k.copy(values, k.memory(tensor.name) + self.found[at] + first, width, inside)
         return values + -first
 
-    def store(self, tensor: Tensor, at: Value, lanes: dict[int, Value]) -> None:
+    def store(self, tensor: Tensor, at: ScalarValue, lanes: dict[int, ScalarValue]) -> None:
         values = self._registers(tensor, len(lanes))
         for lane, node in lanes.items():
             if node.kind == "Cast" and node.detail == tensor.dtype != values.dtype:

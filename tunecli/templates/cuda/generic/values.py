@@ -20,10 +20,10 @@ Range = tuple[int, int]  # both ends included
 
 
 @dataclass(eq=False, slots=True)
-class Value:
+class ScalarValue:
     kind: str  # one of TVM's nodes, such as "Min", or in lower case one of our own
     dtype: str  # in a register: bool, int32, int64, float32 or float64
-    args: tuple["Value", ...]
+    args: tuple["ScalarValue", ...]
     detail: Any
     low: int
     high: int
@@ -37,7 +37,7 @@ class Value:
         return self.low if self.kind == "sum" and not self.args else None
 
     @property
-    def terms(self) -> dict["Value", int]:
+    def terms(self) -> dict["ScalarValue", int]:
         return (
             dict(zip(self.args, self.detail[1:], strict=True)) if self.kind == "sum" else {self: 1}
         )
@@ -67,18 +67,18 @@ def post_order(roots: Iterable[T], needs: Callable[[T], Iterable[T]], key: Any =
             path.append((node, iter(needs(node))))  # type: ignore[arg-type]
 
 
-class Graph:
+class ValueGraph:
     def __init__(self) -> None:
-        self._nodes: dict[Hashable, Value] = {}
+        self._nodes: dict[Hashable, ScalarValue] = {}
 
     def node(
         self,
         kind: str,
         dtype: str,
-        args: Sequence[Value] = (),
+        args: Sequence[ScalarValue] = (),
         detail: Hashable = None,
         span: Range | None = None,
-    ) -> Value:
+    ) -> ScalarValue:
         """An integer takes the narrower register that holds `span`, by default all of `dtype`."""
         key = kind, dtype, *args, repr(detail) if kind == "constant" else detail  # 0.0 == -0.0
         if key not in self._nodes:
@@ -87,10 +87,12 @@ class Graph:
                 dtype = "int32" if -(2**31) <= low <= high < 2**31 else "int64"
             elif "float16" in dtype:
                 dtype = "float32"
-            self._nodes[key] = Value(kind, dtype, tuple(args), detail, low, high, len(self._nodes))
+            self._nodes[key] = ScalarValue(
+                kind, dtype, tuple(args), detail, low, high, len(self._nodes)
+            )
         return self._nodes[key]
 
-    def constant(self, number: float, dtype: str = "int64") -> Value:
+    def constant(self, number: float, dtype: str = "int64") -> ScalarValue:
         if is_integer(dtype):
             return self.sum({}, int(number))
         rounded = np.float64(number).astype(numpy_dtype(dtype))
@@ -98,7 +100,7 @@ class Graph:
             "constant", dtype, (), bool(rounded) if dtype == "bool" else float(rounded)
         )
 
-    def cast(self, x: Value, dtype: str) -> Value:
+    def cast(self, x: ScalarValue, dtype: str) -> ScalarValue:
         """Also what brings the exact result of an operation into its type."""
         if (is_integer(dtype) and x.fits(dtype)) if is_integer(x.dtype) else x.dtype == dtype:
             return x
@@ -107,13 +109,13 @@ class Graph:
             return self.constant(x.known, dtype)
         return self.node("Cast", dtype, [x], dtype, (0, 1) if x.dtype == "bool" else None)
 
-    def select(self, condition: Value, yes: Value, no: Value) -> Value:
+    def select(self, condition: ScalarValue, yes: ScalarValue, no: ScalarValue) -> ScalarValue:
         if condition.known is not None or yes is no:
             return yes if condition.known else no
         span = min(yes.low, no.low), max(yes.high, no.high)
         return self.node("Select", yes.dtype, [condition, yes, no], span=span)
 
-    def logical(self, kind: str, a: Value, b: Value) -> Value:
+    def logical(self, kind: str, a: ScalarValue, b: ScalarValue) -> ScalarValue:
         for one, other in (a, b), (b, a):
             if one.known is not None:
                 return other if one.known == (kind == "And") else one
@@ -121,7 +123,7 @@ class Graph:
 
     # Integers
 
-    def sum(self, terms: dict[Value, int], shift: int = 0) -> Value:
+    def sum(self, terms: dict[ScalarValue, int], shift: int = 0) -> ScalarValue:
         """Of nodes that are not sums themselves."""
         nodes = sorted((node for node in terms if terms[node]), key=lambda node: node.serial)
         factors = [terms[node] for node in nodes]
@@ -131,9 +133,9 @@ class Graph:
         low, high = (shift + sum(pair[side] for pair in ends) for side in (0, 1))
         return self.node("sum", "int64", nodes, (shift, *factors), (low, high))
 
-    def linear(self, *pairs: tuple[Value, int], shift: int = 0) -> Value:
+    def linear(self, *pairs: tuple[ScalarValue, int], shift: int = 0) -> ScalarValue:
         """The sum of values times factors. The parts of a division that meet in it are joined."""
-        terms: Counter[Value] = Counter()
+        terms: Counter[ScalarValue] = Counter()
         for value, factor in pairs:
             shift += value.shift * factor
             terms.update({node: own * factor for node, own in value.terms.items()})
@@ -146,7 +148,7 @@ class Graph:
                     return self.linear(*terms.items(), *moves, shift=shift)
         return self.sum(terms, shift)
 
-    def divide(self, x: Value, divisor: int) -> tuple[Value, Value]:
+    def divide(self, x: ScalarValue, divisor: int) -> tuple[ScalarValue, ScalarValue]:
         """As `divmod`, by a positive number."""
         factors = x.terms.values()
         commons = {math.gcd(divisor, *(n for n in factors if abs(n) >= abs(m))) for m in factors}
@@ -167,21 +169,21 @@ class Graph:
         remainder = self.node("remainder", "int64", [rest], divisor, (0, divisor - 1))
         return self.linear((whole, 1), (quotient, 1)), remainder
 
-    def unravel(self, flat: Value, shape: Sequence[int]) -> list[Value]:
-        index: list[Value] = []
+    def unravel(self, flat: ScalarValue, shape: Sequence[int]) -> list[ScalarValue]:
+        index: list[ScalarValue] = []
         for extent in reversed(shape):
             flat, last = self.divide(flat, extent)
             index.insert(0, last)
         return index
 
-    def _parted(self, x: Value, divisor: int) -> tuple[Value, Value]:
+    def _parted(self, x: ScalarValue, divisor: int) -> tuple[ScalarValue, ScalarValue]:
         """Two values with x = first × divisor + second, the second small but never negative."""
         rest = self.sum({node: n for node, n in x.terms.items() if n % divisor}, x.shift)
         carry = rest.low // divisor
         whole = {node: n // divisor for node, n in x.terms.items() if n % divisor == 0}
         return self.sum(whole, carry), self.sum(rest.terms, rest.shift - carry * divisor)
 
-    def extreme(self, kind: str, a: Value, b: Value) -> Value:
+    def extreme(self, kind: str, a: ScalarValue, b: ScalarValue) -> ScalarValue:
         """The "Min" or "Max"."""
         for lesser, greater in (a, b), (b, a):
             if lesser.high <= greater.low:
@@ -189,7 +191,7 @@ class Graph:
         pick = min if kind == "Min" else max
         return self.node(kind, "int64", [a, b], span=(pick(a.low, b.low), pick(a.high, b.high)))
 
-    def less(self, a: Value, b: Value, or_equal: bool = False) -> Value:
+    def less(self, a: ScalarValue, b: ScalarValue, or_equal: bool = False) -> ScalarValue:
         difference = self.linear((a, 1), (b, -1), shift=-or_equal)
         if not difference.low < 0 <= difference.high:
             return self.constant(difference.high < 0, "bool")
@@ -200,7 +202,7 @@ class Graph:
         reduced = self.sum({node: n // common for node, n in difference.terms.items()})
         return self.node("LT", "bool", [reduced, self.constant(-(difference.shift // common))])
 
-    def whole(self, kind: str, a: Value, b: Value) -> Value:
+    def whole(self, kind: str, a: ScalarValue, b: ScalarValue) -> ScalarValue:
         """One of TVM's operations on two integers, exactly or else in 64 bits."""
         if kind in ("Add", "Sub"):
             return self.linear((a, 1), (b, 1 if kind == "Add" else -1))

@@ -21,7 +21,7 @@ from tunecli.templates.step import Step
 from tunecli.templates.tir import ceil_div
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.pieces import Grid
+from tunecli.templates.x86.emit.pieces import PieceGrid
 
 ALLOWED_ERROR = "allowed_error"  # a knob of one value: the tolerance, for the other configs
 
@@ -46,7 +46,7 @@ def _default(algorithm: Any, layer: Layer, cpu: Cpu, tolerance: float) -> Config
 def _rounds(step: Any) -> Extent:
     """The items of work for the busiest thread, which grow in steps as the size does."""
     threads, grid = step.cpu.threads, step.grid
-    if isinstance(grid, Grid):
+    if isinstance(grid, PieceGrid):
         return ceil_div(grid.pixels.items, grid.cuts(threads).pixel_homes)
     return ceil_div(math.prod(grid), threads)
 

@@ -22,7 +22,7 @@ from tunecli.templates.x86.conv.algorithm import Algorithm, LayerTemplate, image
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.epilogue import Epilogue
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.pieces import Grid, Side
+from tunecli.templates.x86.emit.pieces import PieceGrid, Side
 from tunecli.templates.x86.emit.taps import tap_loops, taps_per_output
 from tunecli.templates.x86.emit.vector import Lanes, lanes_of
 
@@ -64,7 +64,7 @@ class Depthwise(Algorithm):
         self.tiles_per_line = ceil_div(self.width.out, self.rows)
         self.tiles = layer.batch * math.prod(layer.out_size[:-1]) * self.tiles_per_line
         cycles = 3 * costs.multiply_cycles(layer, self.lanes)  # loads and stores set the pace
-        self.grid = Grid(Side(self.tiles), Side(self.vectors, self.vectors), cycles)
+        self.grid = PieceGrid(Side(self.tiles), Side(self.vectors, self.vectors), cycles)
 
     @classmethod
     def declines(cls, layer: Layer, cpu: Cpu) -> str | None:

@@ -18,7 +18,7 @@ from tunecli.templates.x86.emit.multiply import (
     dot_for,
     panel_cycles,
 )
-from tunecli.templates.x86.emit.pieces import Grid, Side
+from tunecli.templates.x86.emit.pieces import PieceGrid, Side
 from tunecli.templates.x86.emit.taps import taps_per_output
 from tunecli.templates.x86.emit.vector import lanes_of
 
@@ -73,7 +73,7 @@ class DirectPlan(Algorithm):
         self.depth = min(ceil_div(config["depth"], self.fold), self.steps)
         self.blocks = ceil_div(self.steps, self.depth)
         self.span = min(config["span"], usual(self.tiles))
-        self.grid = Grid(
+        self.grid = PieceGrid(
             Side(self.tiles, self.span),
             Side(layer.groups * self.panels),
             costs.multiply_cycles(layer, self.lanes * self.dot.width),

@@ -37,7 +37,7 @@ from tunecli.templates.x86.emit.multiply import (
     panel_cycles,
     panel_widths,
 )
-from tunecli.templates.x86.emit.pieces import Grid, Side
+from tunecli.templates.x86.emit.pieces import PieceGrid, Side
 from tunecli.templates.x86.emit.vector import lanes_of
 
 _GAP = 16 << 10  # elements after a set's totals, or prefetchers would take the next set's lines
@@ -84,7 +84,7 @@ class _Product(Step):
         cycles = costs.multiply_cycles(layer, self.lanes)
         # Each piece reads the whole input again, so it should have much to do with it.
         block = self.per_panel * ceil_div(_ENOUGH_REUSE, self.vectors * self.lanes * layer.taps)
-        self.grid = Grid(Side(self.sets), Side(count, block), cycles)
+        self.grid = PieceGrid(Side(self.sets), Side(count, block), cycles)
 
     def model(self) -> dict[str, float]:
         layer, cpu = self.layer, self.cpu

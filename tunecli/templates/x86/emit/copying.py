@@ -29,13 +29,13 @@ _WIDEST_SHUFFLE = 16  # lanes; a square of more would not fit the registers
 
 
 @dataclass(frozen=True)
-class Axis:
+class CopyAxis:
     extent: Extent
     source: Extent  # the stride, in elements
     target: Extent
 
 
-class Move(NamedTuple):
+class CopyMove(NamedTuple):
     """Of one element."""
 
     source: Memory
@@ -47,16 +47,16 @@ def power_of_two(most: int) -> int:
     return 1 << (most.bit_length() - 1)
 
 
-def merged(extents: Sequence[int], strides: Sequence[int]) -> list[Axis]:
+def merged(extents: Sequence[int], strides: Sequence[int]) -> list[CopyAxis]:
     """The fewest axes that fill a dense target from a source with these strides."""
-    axes: list[Axis] = []
+    axes: list[CopyAxis] = []
     for extent, stride in reversed([*zip(extents, strides, strict=True)]):
-        inner = axes[0] if axes else Axis(1, 0, 1)
+        inner = axes[0] if axes else CopyAxis(1, 0, 1)
         if axes and stride == inner.source * inner.extent:
-            axes[0] = Axis(extent * inner.extent, inner.source, inner.target)
+            axes[0] = CopyAxis(extent * inner.extent, inner.source, inner.target)
         elif extent != 1:
-            axes.insert(0, Axis(extent, stride, inner.target * inner.extent))
-    return axes or [Axis(1, 1, 1)]
+            axes.insert(0, CopyAxis(extent, stride, inner.target * inner.extent))
+    return axes or [CopyAxis(1, 1, 1)]
 
 
 @contextlib.contextmanager
@@ -76,9 +76,9 @@ def _windows(offsets: Sequence[int], width: int) -> tuple[list[int], int]:
     return starts, length
 
 
-def move_tile(f: Function, target: Memory, moves: Sequence[Move], width: int) -> None:
+def move_tile(f: Function, target: Memory, moves: Sequence[CopyMove], width: int) -> None:
     """Elements share a vector only where the distance between them is fixed."""
-    reads: dict[tuple[int, Extent], list[tuple[int, Move]]] = defaultdict(list)
+    reads: dict[tuple[int, Extent], list[tuple[int, CopyMove]]] = defaultdict(list)
     for move in moves:
         base, offset = parted(move.offset)
         reads[id(move.source), base].append((offset, move))
@@ -208,8 +208,8 @@ class StridedCopy:
             for j, line in enumerate(f.transposed(lines)):
                 f.store_raw(b, j * across.target, line)
             return
-        moves = [Move(a, 0, 0)]
+        moves = [CopyMove(a, 0, 0)]
         for axis, count in zip(self.axes, tile, strict=True):
             steps = [(i * axis.source, i * axis.target) for i in range(count)]
-            moves = [Move(a, m.offset + s, m.place + t) for m in moves for s, t in steps]
+            moves = [CopyMove(a, m.offset + s, m.place + t) for m in moves for s, t in steps]
         move_tile(f, b, moves, self.width)

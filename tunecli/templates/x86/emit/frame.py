@@ -13,7 +13,7 @@ from tunecli.core.tensors import Signature, Tensor
 from tunecli.templates.base import Program
 from tunecli.templates.step import Regions, Step
 from tunecli.templates.tir import Expr, Memory
-from tunecli.templates.x86.emit.pieces import USUAL_PIECES, Cuts, Grid, Side, pieces_per_home
+from tunecli.templates.x86.emit.pieces import USUAL_PIECES, Cuts, PieceGrid, Side, pieces_per_home
 from tunecli.templates.x86.emit.vector import VectorEmitter
 
 PIPELINE = "tunecli-x86"
@@ -169,7 +169,7 @@ class Function(VectorEmitter):
         return self.select(self.threads > 1, self.threads * each, 1)
 
     @contextlib.contextmanager
-    def parallel_grid(self, grid: Grid) -> Iterator[tuple[Range, Range]]:
+    def parallel_grid(self, grid: PieceGrid) -> Iterator[tuple[Range, Range]]:
         """Like `parallel`. Gives the piece's range of pixels and its range of channels."""
         planned, cut = max(self.cpu.threads, _LARGEST_PLANNED), grid.for_threads(self.cpu.threads)
         table = self.table(np.array([cut.cuts(n + 1) for n in range(planned)]), "int64")

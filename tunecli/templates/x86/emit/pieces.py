@@ -58,7 +58,7 @@ class Cuts(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Grid:
+class PieceGrid:
     """Work that can be cut along its pixels and along its channels."""
 
     pixels: Side
@@ -77,7 +77,7 @@ class Grid:
         channel_pieces = min(channels.blocks(across), wanted // pixel_pieces)
         return Cuts(down, across, pixel_pieces, channel_pieces)
 
-    def for_threads(self, threads: int) -> "Grid":
+    def for_threads(self, threads: int) -> "PieceGrid":
         """With the side that is not preferred as one item, unless so many threads would cut it.
 
         Its bounds are then constants, which makes some kernels 5% faster.

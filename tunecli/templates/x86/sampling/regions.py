@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config
-from tunecli.ops.sampling.roi import Regions, RoiAlign, RoiPool
+from tunecli.ops.sampling.roi import RoiAlign, RoiPool, RoiPooling
 from tunecli.templates.tir import Expr, Memory, ceil_div
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.maths import VectorMaths
@@ -19,7 +19,7 @@ from tunecli.templates.x86.streaming.streams import Streaming
 
 
 class _Pooler(PixelStream):
-    def __init__(self, op: Regions, cpu: Cpu, config: Config) -> None:
+    def __init__(self, op: RoiPooling, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         self.strides = (op.in_size[1] * self.pixel_stride, self.pixel_stride)
 

@@ -12,7 +12,7 @@ import numpy as np
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Config, Space
 from tunecli.core.tensors import ITEM_BYTES, numpy_dtype
-from tunecli.ops.tensor.movement import Movement, Run
+from tunecli.ops.tensor.movement import Movement, SourceRun
 from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.emit.copying import BITS
 from tunecli.templates.x86.emit.frame import Function
@@ -29,7 +29,7 @@ class Move(Stream):
         super().__init__(op, cpu, config)
         self.width = cpu.vector_bytes // ITEM_BYTES[op.dtype]
         shape, self.runs = op.out_shape, op.runs()
-        moving = [d for d, size in enumerate(shape) if self.runs[d] != [Run(range(size))]]
+        moving = [d for d, size in enumerate(shape) if self.runs[d] != [SourceRun(range(size))]]
         self.axis = max(moving, default=0)
         self.run_length = math.prod(shape[self.axis + 1 :])
         self.single = self.run_length >= _LONG_RUN

@@ -27,7 +27,7 @@ _WIDEST_SHUFFLED = 4  # stride
 _NO_INDEX = 1 << 30  # of the padding, which loses every tie
 
 
-class Pool(Stream):
+class WindowPool(Stream):
     def __init__(self, op: MaxPool | AveragePool, cpu: Cpu, config: Config) -> None:
         super().__init__(op, cpu, config)
         *self.outer, self.across = op.windows
@@ -215,6 +215,6 @@ def _taps(f: Function, w: Window, out: Expr, low: int, high: int) -> tuple[Expr,
 
 
 class PoolTemplate(Streaming):
-    name, step = "x86.pool", Pool
+    name, step = "x86.pool", WindowPool
     computes, purpose = (MaxPool, AveragePool), "max and average pools"
     variable = True

@@ -12,7 +12,7 @@ from tunecli.ops.tensor.rearranging import Concat, Strided
 from tunecli.templates.tir import Memory, ceil_div
 from tunecli.templates.x86.emit.copying import (
     BITS,
-    Move,
+    CopyMove,
     StridedCopy,
     move_tile,
     power_of_two,
@@ -93,7 +93,7 @@ class Join(Stream):
             for x, length, start in parts:
                 source = x + row * length
                 for r, i in itertools.product(range(self.together), range(length)):
-                    moves.append(Move(source, r * length + i, r * self.total + start + i))
+                    moves.append(CopyMove(source, r * length + i, r * self.total + start + i))
             move_tile(f, out + row * self.total, moves, min(self.width, _NARROW))
 
     def _copy_rows(self, f: Function, parts: Sequence[_Part], out: Memory) -> None:
@@ -110,7 +110,7 @@ class Join(Stream):
                         f.store_raw(out, row * self.total + start + at, value)
 
 
-class GatherTemplate(Streaming):
+class RearrangeTemplate(Streaming):
     name, step = "x86.rearrange", Gather
     computes, purpose = Strided, "slice and transpose"
     variable = True

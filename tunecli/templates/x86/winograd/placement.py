@@ -9,7 +9,7 @@ from tunecli.templates.tir import Emitter, Expr
 Index = list[Expr]
 
 
-class Placement:
+class TilePlacement:
     """`extents` has one entry per spatial axis. A nested width has two of `axes`, the last two."""
 
     def __init__(

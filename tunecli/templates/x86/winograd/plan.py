@@ -14,7 +14,7 @@ from tunecli.templates.guard import USUAL_ALLOWANCE
 from tunecli.templates.tir import Expr, ceil_div
 from tunecli.templates.x86.conv.algorithm import Algorithm
 from tunecli.templates.x86.emit.costs import FMAS_PER_CYCLE
-from tunecli.templates.x86.emit.pieces import Grid, Side
+from tunecli.templates.x86.emit.pieces import PieceGrid, Side
 from tunecli.templates.x86.winograd import pairing
 
 _LINE = 16  # elements in a cache line
@@ -84,11 +84,11 @@ class WinogradPlan(Algorithm):
         self.weight_bytes = self.panel_start(self.distinct_points, 0, 0) * 4
 
     @cached_property
-    def grid(self) -> Grid:
+    def grid(self) -> PieceGrid:
         """Without stages. Each cut of the channels transforms the input once more."""
         panels = self.layer.groups * self.panels
         products = self.tiles * self.points * self.steps * self.layer.groups * self.columns
-        return Grid(
+        return PieceGrid(
             Side(self.row_tiles, self.block),
             Side(panels, panels),
             products / FMAS_PER_CYCLE,

@@ -26,7 +26,7 @@ from tunecli.templates.x86.winograd import space as winograd_space
 from tunecli.templates.x86.winograd.estimate import Estimate
 from tunecli.templates.x86.winograd.guarded import Guard
 from tunecli.templates.x86.winograd.pairing import USUAL_ROUNDING
-from tunecli.templates.x86.winograd.placement import Index, Placement
+from tunecli.templates.x86.winograd.placement import Index, TilePlacement
 from tunecli.templates.x86.winograd.plan import WinogradPlan
 from tunecli.templates.x86.winograd.product import Product
 from tunecli.templates.x86.winograd.transforms import passes, transform
@@ -93,7 +93,7 @@ class Winograd(WinogradPlan):
             vectors = f.let(f.min(self.columns - first, self.vectors))
             with f.loop(vectors) as v:
                 fan, vector = f.unravel(first + v, [self.fans, self.out_vectors])
-                taps = Placement(f, self.axes, "taps", kernel, [0] * len(axes), term, fan)
+                taps = TilePlacement(f, self.axes, "taps", kernel, [0] * len(axes), term, fan)
                 source, w = self._given_weights(f, g, vector, c)
                 offset = taps.offsets(w.spatial)
                 to = u + f.let(((term * layer.in_channels + c) * self.planes * vectors + v) * lanes)
@@ -193,7 +193,7 @@ class Winograd(WinogradPlan):
         # Slots past the last tile repeat it, so that the product never meets stale values.
         n, *tile = f.unravel(f.let(f.min(first + slot, self.tiles - 1)), self.tile_grid)
         group, term, c = f.unravel(vector, [layer.groups, self.terms, self.in_vectors])
-        inputs = Placement(f, self.axes, "inputs", layer.in_size, tile, term)
+        inputs = TilePlacement(f, self.axes, "inputs", layer.in_size, tile, term)
         x = f.memory(layer.x.name) + f.let(layer.x.at(n, group, c * lanes))
         offset, v = inputs.offsets(layer.x.spatial), self._workspace(f, slot, vector)
 
@@ -232,7 +232,7 @@ class Winograd(WinogradPlan):
         epilogue = Epilogue(f, layer)
         n, *tile = f.unravel(f.let(first + slot), self.tile_grid)
         group, fan, k = f.unravel(column, [layer.groups, self.fans, self.out_vectors])
-        outputs = Placement(f, self.axes, "outputs", layer.out_size, tile, fan=fan)
+        outputs = TilePlacement(f, self.axes, "outputs", layer.out_size, tile, fan=fan)
         start, offset = (
             f.let(epilogue.offset(n, group, k * lanes, ())),
             outputs.offsets(layer.y.spatial),
