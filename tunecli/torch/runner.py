@@ -1,6 +1,7 @@
 """Calling one compiled piece of a PyTorch model, with whatever weights it has at the time."""
 
 import contextlib
+import ctypes
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -104,6 +105,7 @@ class Runner:
             theirs = self._original(*weights, *inputs, *sizes)
         if self._disagreements >= _MOST_DISAGREEMENTS:
             return theirs
+        ctypes.CDLL(None).malloc_trim(0)  # or PyTorch's freed tensors would add to our peak
         ours = self._run(weights, inputs, sizes)
         if all(map(_agree, ours, theirs)):
             self._checked = bool(self._cache.write(f"{self.built.key}_checked", {"agreed": True}))
