@@ -19,10 +19,12 @@ from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit import cost
 from tunecli.templates.cuda.emit.frame import MOST_ELEMENTS, Frame
 from tunecli.templates.cuda.emit.views import emit_repack, position, repacked, vector_width, widest
-from tunecli.templates.cuda.product.block import Block, Engine, Fetch, Product, Shape
+from tunecli.templates.cuda.product.block import Block, Fetch, Product
+from tunecli.templates.cuda.product.engine import Engine
 from tunecli.templates.cuda.product.estimate import product_model, resident
 from tunecli.templates.cuda.product.gemm import Gemm
 from tunecli.templates.cuda.product.implicit import Implicit, constrain, remembered
+from tunecli.templates.cuda.product.plan import Shape
 from tunecli.templates.cuda.product.tensor import Mma, Wgmma
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 

@@ -19,7 +19,7 @@ from tunecli.templates.cuda.guard.judge import Judge
 from tunecli.templates.cuda.guard.repair import Repair
 from tunecli.templates.cuda.guard.survey import pixels_of, survey_lanes, survey_pixel
 from tunecli.templates.cuda.guard.weights import Weighing
-from tunecli.templates.cuda.product.block import plain_weight
+from tunecli.templates.cuda.product.packing import plain_weight
 from tunecli.templates.tir import Expr
 
 

@@ -16,9 +16,11 @@ from tunecli.templates import guard
 from tunecli.templates.cuda.emit.frame import Frame, Launch
 from tunecli.templates.cuda.emit.views import finish, position
 from tunecli.templates.cuda.guard.weights import VECTOR
-from tunecli.templates.cuda.product.block import Block, Product, Shape, Weight
+from tunecli.templates.cuda.product.block import Block, Product
 from tunecli.templates.cuda.product.estimate import product_model, resident, within_limits
 from tunecli.templates.cuda.product.gemm import Scalar
+from tunecli.templates.cuda.product.packing import Weight, pack
+from tunecli.templates.cuda.product.plan import Shape
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 
 _KNOBS = "thread_rows", "thread_columns", "threads_down", "threads_across", "slices", "slice_depth"
@@ -88,7 +90,7 @@ class Repair:
 
     def emit(self, weight: Weight) -> None:
         p, gpu = self.product, self.frame.gpu
-        packed, held = p.pack(self.frame, weight), resident(p, gpu)
+        packed, held = pack(self.frame, p, weight), resident(p, gpu)
         blocks = min(p.blocks, held * gpu.multiprocessors)
         with self.frame.launch(
             "repair", blocks, p.threads, shared_bytes=p.shared_bytes, resident=held

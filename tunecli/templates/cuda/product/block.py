@@ -1,24 +1,16 @@
-"""A layer as an implicit matrix product. Rows are positions, and columns output channels.
+"""The code of an implicit matrix product, as `plan.py` has cut it up.
 
-    each block: a part of the sum, a group, a phase, `rows` × `columns` outputs
-        for step in the part's taps × channels, `depth` at a time:
-            start copying a later step's inputs and weights into one of `stages` shared tiles
-            multiply this step's tiles, with the engine
-        finish the sums, from registers or through shared memory
-    if the sum was split: add up the parts, and finish
-
-The engine is what differs between float32 arithmetic and the two kinds of tensor core.
+each block: a part of the sum, a group, a phase, `rows` × `columns` outputs
+    for step in the part's taps × channels, `depth` at a time:
+        start copying a later step's inputs and weights into one of `stages` shared tiles
+        multiply this step's tiles, with the engine
+    finish the sums, from registers or through shared memory
+if the sum was split: add up the parts, and finish
 """
 
-import math
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from functools import cached_property
 
-from tunecli.core.space import Config
-from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.emit.frame import Frame, Launch
 from tunecli.templates.cuda.emit.views import (
@@ -26,194 +18,21 @@ from tunecli.templates.cuda.emit.views import (
     finish,
     into_parts,
     position,
-    vector_width,
     widest,
 )
-from tunecli.templates.cuda.product.walk import Borders, Phase, Walk, split_tap, walk
-from tunecli.templates.tir import Expr, Memory, Variable, ceil_div, round_up
+from tunecli.templates.cuda.product.input_rows import InputRows
+from tunecli.templates.cuda.product.plan import Plan
+from tunecli.templates.tir import Expr, Memory, Variable
 
-_SHORT_EPILOGUE = 12  # instructions; a longer one is not repeated for each of a thread's sums
-# (kernel, group, output channel, input channel, taps, whether these exist) -> the weight
-Weight = Callable[[Launch, Expr, Expr, Expr, Sequence[Expr], Expr], Expr]
 # (block, a column of its tile) -> what the sums of a run of columns are multiplied by
 Factors = Callable[["Block", Expr], Memory]
 Fetch = Callable[[Expr, Memory], None]  # starts copying a step's two tiles into a stage
 
 
-@dataclass(frozen=True)
-class Engine(ABC):
-    """How a block multiplies a tile of inputs by a tile of weights."""
+class Product(Plan):
+    """A plan's launch, in which each block takes one tile."""
 
-    rows: int
-    columns: int
-    depth: int
-    threads: int
-    slices: int  # sets of threads that share out each step's depth
-    transposed: bool = field(default=False, kw_only=True)  # in both tiles, the depth is outermost
-
-    @property
-    def in_flight(self) -> int:
-        """The steps that may still be multiplying when the next begins."""
-        return 0
-
-    @property
-    def run(self) -> int:
-        """The neighbouring columns that a thread holds."""
-        return 4
-
-    @property
-    @abstractmethod
-    def pitch(self) -> int:
-        """Between the rows of an input tile, in elements."""
-
-    @property
-    @abstractmethod
-    def registers(self) -> int:
-        """For its sums and operands."""
-
-    @abstractmethod
-    def cycles(self, capability: int) -> tuple[float, float]:
-        """For one step: of a multiprocessor's arithmetic, and of its shared memory."""
-
-    @property
-    def instructions(self) -> float:
-        """Of one warp, to prepare a step for the tensor cores and to add up what they give."""
-        return 0.0
-
-    def additions(self, depth: int) -> float:
-        """A sum of `depth` products rounds as much as so many additions in float32."""
-        return depth / self.slices
-
-    def tile_sizes(self, shifts: range) -> tuple[int, int]:
-        """Of a stage's inputs and its weights, in elements."""
-        inputs = (self.rows + round_up(shifts[-1], 8)) * self.pitch
-        return inputs, len(shifts) * self.depth * self.columns
-
-    def write_weight(self, k: Launch, tile: Memory, shift: Expr, place: Expr, value: Expr) -> None:
-        """Into a packed tile. `place` is as `weight_index` takes it."""
-        k.write(held := k.floats(1), 0, value)
-        k.copy(tile + (shift * self.depth * self.columns + place), held, 1)
-
-    def input_place(self, k: Launch, row: Expr, depth: Expr) -> Expr:
-        return row * self.pitch + depth
-
-    def transposed_place(self, k: Launch, depth: Expr, index: Expr, width: int) -> Expr:
-        """Of a row or a column, in a transposed tile of `width` of them."""
-        return depth * width + index
-
-    @abstractmethod
-    def weight_index(self, k: Launch, place: Expr) -> tuple[Expr, Expr]:
-        """The depth and column that a place in a weight tile holds."""
-
-    @abstractmethod
-    def start(self, k: Launch) -> Memory:
-        """A thread's sums."""
-
-    def await_tiles(self, k: Launch) -> None:
-        k.barrier()
-
-    @abstractmethod
-    def multiply(
-        self, k: Launch, sums: Memory, inputs: Memory, weights: Memory, shifts: range
-    ) -> None:
-        """Weight tile t meets the inputs from row `shifts[t]` on."""
-
-    def drain(self, k: Launch, sums: Memory) -> None:  # noqa: B027
-        """Wait for the steps in flight."""
-
-    @abstractmethod
-    def results(self, k: Launch, sums: Memory) -> Iterator[tuple[Expr, Expr, Expr, Memory]]:
-        """Emits loops over the thread's runs, and yields their slice, row, column and sums."""
-
-
-@dataclass(frozen=True)
-class Shape:
-    """The matrices of a layer."""
-
-    walks: tuple[Walk, ...]
-    phases: int
-    rows: int  # of one group and phase
-    depth: int  # of the phase with the most taps
-    vector: int  # input channels in one load
-    shifts: range  # the rows on from which each tap of a step reads the input tile
-
-    @classmethod
-    def of(cls, layer: Layer, slide: bool = False) -> "Shape":
-        """To `slide`, rows go through the padded input along the last axis, whose stride is 1.
-
-        All its taps then share one input tile. The rows that run over its end are dropped.
-        """
-        *outer, last = layer.windows
-        shifts = range(0, last.reach, last.dilation) if slide else range(1)
-        if slide:
-            last = replace(last, kernel=1, out=last.out + shifts[-1])
-        walks = tuple(map(walk, (*outer, last)))
-        return cls(
-            walks,
-            math.prod(axis.phases for axis in walks),
-            layer.batch * math.prod(axis.rows for axis in walks),
-            layer.in_channels * math.prod(axis.taps for axis in walks),
-            vector_width(layer.x, layer.in_channels),
-            shifts,
-        )
-
-
-class Product:
     factors: Factors | None = None  # if the weights are packed with a scale
-
-    def __init__(self, layer: Layer, shape: Shape, engine: Engine, config: Config) -> None:
-        self.layer, self.shape, self.engine = layer, shape, engine
-        self.stages = stages = config["stages"]
-        self.split = split = config.get("split", 1)
-        self.through_l1 = config.get("through_l1", False)
-        self.row_tiles = ceil_div(shape.rows, engine.rows)
-        self.column_tiles = ceil_div(layer.out_channels, engine.columns)
-        self.all_steps = ceil_div(shape.depth, engine.depth)
-        self.steps = ceil_div(self.all_steps, split)
-        self.ahead = stages - 1 - engine.in_flight
-        self.blocks = split * layer.groups * shape.phases * self.row_tiles * self.column_tiles
-        self.input_rows = engine.rows + shape.shifts[-1]
-        self.input_tile, self.weight_tile = engine.tile_sizes(shape.shifts)
-        self.lanes = engine.depth // shape.vector  # threads that load one row of the inputs
-        self.threads = self.fetchers = engine.threads  # of a block, and those that load
-        plain = layer.y.channel == 1 and layer.epilogue.cost <= _SHORT_EPILOGUE
-        self.staged = not (engine.slices == 1 and engine.run == 4 and (plain or split > 1))
-        self.sums_pitch = engine.columns + 16 // engine.run  # spreads the rows over the banks
-
-    @property
-    def passes(self) -> int:
-        """The rows of the inputs that a thread loads."""
-        return ceil_div(self.input_rows * self.lanes, self.fetchers)
-
-    @property
-    def weight_extents(self) -> list[int]:
-        """Of the packed weights' tiles, in the order in which blocks need them."""
-        return [self.layer.groups, self.shape.phases, self.column_tiles, self.all_steps]
-
-    @property
-    def weights(self) -> int:
-        return math.prod(self.weight_extents) * self.weight_tile
-
-    @cached_property
-    def shared_bytes(self) -> int:
-        e = self.engine
-        tiles = min(self.stages, self.steps) * (self.input_tile + self.weight_tile)
-        sums = self.staged * e.slices * e.rows * self.sums_pitch * 4
-        return max(tiles * ITEM_BYTES[self.layer.x.dtype], sums)
-
-    @property
-    def registers(self) -> int:
-        return round_up(self.engine.registers + 3 * self.passes + 28, 8)
-
-    @property
-    def fits_registers(self) -> bool:
-        return self.passes <= 16 and self.registers <= 255
-
-    @property
-    def partial_sums(self) -> int:
-        layer = self.layer
-        size = layer.groups * layer.batch * math.prod(layer.out_size)
-        return self.split * size * round_up(layer.out_channels, 4) * (self.split > 1)
 
     def emit(self, frame: Frame, packed: str, resident: int) -> None:
         """`packed` is the region that holds the weights' tiles."""
@@ -232,58 +51,6 @@ class Product:
             yield k, written
         if self.split > 1:
             emit_total(frame, layer, written.y, self.split)
-
-    def phases_of(self, k: Launch, flat: Expr) -> tuple[list[Expr], list[Phase], Expr]:
-        """A phase's index and taps along each axis, and the length of its sum."""
-        walks = self.shape.walks
-        index = k.unravel(flat, [axis.phases for axis in walks])
-        phases = [axis.phase(k, i) for axis, i in zip(walks, index, strict=True)]
-        depth = math.prod(phase.taps for phase in phases) * self.layer.in_channels
-        return index, phases, k.let(depth, "depth")
-
-    def weight_at(
-        self,
-        k: Launch,
-        weight: Weight,
-        tile: Sequence[Expr],
-        shift: Expr,
-        depth: Expr,
-        column: Expr,
-    ) -> Expr:
-        """The weight at a depth and column of a tile, which is a point of `weight_extents`."""
-        layer, e, walks = self.layer, self.engine, self.shape.walks
-        group, phase, column_tile, step = tile
-        _, phases, total = self.phases_of(k, phase)
-        depth, column = k.let(step * e.depth + depth), k.let(column_tile * e.columns + column)
-        index = split_tap(k, k.let(k.div(depth, layer.in_channels)), walks, phases)
-        taps = [
-            phase.first_tap + u * axis.tap_pitch
-            for axis, phase, u in zip(walks, phases, index, strict=True)
-        ]
-        taps[-1] += shift
-        exists = k.all(depth < total, column < layer.out_channels)
-        return weight(k, group, column, k.mod(depth, layer.in_channels), taps, exists)
-
-    def pack(self, frame: Frame, weight: Weight) -> str:
-        """Each tile as it lies in shared memory. Gives the region's name."""
-        e, tiles = self.engine, math.prod(self.weight_extents)
-        packed = frame.reserve("weights", self.layer.x.dtype, self.weights, "packed")
-        extents = [tiles, len(self.shape.shifts), e.depth * e.columns]
-        with frame.each("pack", extents, packing=True) as (k, (number, shift, place)):
-            tile = k.unravel(number, self.weight_extents)
-            value = k.let(self.weight_at(k, weight, tile, shift, *e.weight_index(k, place)))
-            e.write_weight(k, k.memory(packed) + number * self.weight_tile, shift, place, value)
-        return packed
-
-
-def plain_weight(layer: Layer) -> Weight:
-    """Reads the layer's weight tensor. Input channels beyond its own are zero."""
-
-    def read(k: Launch, group: Expr, out: Expr, c: Expr, taps: Sequence[Expr], ok: Expr) -> Expr:
-        source = k.memory(layer.w.name) + layer.w.at(out, group, c, taps)
-        return k.read(k.load(source, 1, k.all(ok, c < layer.in_channels)))
-
-    return read
 
 
 class Block:
@@ -432,73 +199,3 @@ class Block:
             with self._output(row) as at:
                 column = self.first_column + vector * width
                 finish(k, self.written, at, self.group, column, total, width)
-
-
-class InputRows:
-    """The rows of a block's input tiles, as one of the threads that fetch them sees them."""
-
-    def __init__(self, block: Block, thread: Expr) -> None:
-        p, k = self.product, self.k = block.product, block.k
-        self.block, self.thread, self.borders = block, thread, Borders(block.walks)
-        self.offsets = k.array("int32", p.passes, name="offsets")
-        self.words = k.array(self.borders.dtype, p.passes, name="borders")
-        self._locate()
-
-    def _own_rows(self) -> Iterator[tuple[Expr, Expr]]:
-        """Emits a loop over the rows of the input tile that this thread loads."""
-        p, k = self.product, self.k
-        with k.unrolled(p.passes) as turn:
-            yield turn, k.div(self.thread, p.lanes) + turn * (p.fetchers // p.lanes)
-
-    def _locate(self) -> None:
-        """Each row's offset at its first tap, and its borders."""
-        k, block, x = self.k, self.block, self.product.layer.x
-        pairs = list(zip(block.walks, block.phases, strict=True))
-        for turn, row in self._own_rows():
-            flat = k.let(block.row_number(row), "row")
-            if self.borders.bits:
-                n, *index = k.unravel(flat, block.row_extents)
-                starts = [
-                    k.let(i * axis.row_step + phase.shift, "start")
-                    for i, (axis, phase) in zip(index, pairs, strict=True)
-                ]
-                k.write(self.words, turn, self.borders.row(k, starts))
-                k.write(self.offsets, turn, x.at(n, block.group, 0, starts))
-            else:
-                steps = [axis.row_step * s for axis, s in zip(block.walks, x.spatial, strict=True)]
-                at = k.offset(flat, block.row_extents, [x.outer, *steps])
-                shifts = [phase.shift for phase in block.phases]
-                k.write(self.offsets, turn, at + x.at(0, block.group, 0, shifts))
-
-    def fetch(self, step: Expr, stage: Memory) -> None:
-        """Start copying a step's input tile, as much of its depth at a time as the lanes take."""
-        p = self.product
-        span = p.lanes * p.shape.vector
-        spans = p.engine.depth // span
-        for i in range(spans):
-            self._fetch_span(step * spans + i, span, stage + i * span)
-
-    def _fetch_span(self, number: Expr, span: int, stage: Memory) -> None:
-        p, k, block, x = self.product, self.k, self.block, self.product.layer.x
-        channels = p.layer.in_channels
-        own = k.mod(self.thread, p.lanes) * p.shape.vector
-        if channels % span == 0:  # the whole block is at one tap
-            tap = k.div(number, channels // span)
-            channel = k.mod(number, channels // span) * span + own
-            exists = channels % p.engine.depth == 0 or number * span < block.depth
-        else:
-            depth = k.let(number * span + own, "depth")
-            tap, channel = k.div(depth, channels), k.mod(depth, channels)
-            exists = depth < block.depth
-        index = split_tap(k, k.let(tap, "tap"), block.walks, block.phases)
-        moves = [u * axis.step for u, axis in zip(index, block.walks, strict=True)]
-        source = k.memory(x.name) + k.let(x.at(0, 0, channel, moves), "shift")
-        word = k.let(self.borders.tap(k, index), "tap_word")
-        copy = f"copy_async<{p.shape.vector * ITEM_BYTES[x.dtype]}, {str(p.through_l1).lower()}>"
-        for turn, row in self._own_rows():
-            inside = exists
-            if self.borders.bits:
-                inside = k.all(exists, self.borders.admits(k, k.read(self.words, turn) + word))
-            with k.when(p.input_rows * p.lanes % p.fetchers == 0 or row < p.input_rows):
-                to = stage + p.engine.input_place(k, row, own)
-                k.invoke(copy, to, source + k.read(self.offsets, turn), inside)

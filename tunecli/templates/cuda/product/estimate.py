@@ -6,7 +6,7 @@ from tunecli.core.machine import Gpu
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.templates.cuda.emit import cost
 from tunecli.templates.cuda.emit.frame import MOST_ELEMENTS
-from tunecli.templates.cuda.product.block import Product
+from tunecli.templates.cuda.product.plan import Plan
 from tunecli.templates.cuda.product.relay import RelayedProduct
 from tunecli.templates.cuda.product.relay_estimate import relayed_cycles
 from tunecli.templates.tir import ceil_div
@@ -25,7 +25,7 @@ COMMON_BYTES_PER_CYCLE = 58.0  # from L2 into each multiprocessor, when all are 
 FETCH_BYTES_PER_CYCLE = 60.5  # from L2 into one multiprocessor
 
 
-def within_limits(p: Product, gpu: Gpu) -> bool:
+def within_limits(p: Plan, gpu: Gpu) -> bool:
     return (
         p.fetchers % max(32, p.lanes) == 0
         and p.threads <= 512
@@ -36,17 +36,17 @@ def within_limits(p: Product, gpu: Gpu) -> bool:
     )
 
 
-def has_no_idle_part(p: Product) -> bool:
+def has_no_idle_part(p: Plan) -> bool:
     return (p.split - 1) * p.steps < p.all_steps and p.ahead <= max(p.steps, 1)
 
 
-def resident(p: Product, gpu: Gpu) -> int:
+def resident(p: Plan, gpu: Gpu) -> int:
     """The blocks that a multiprocessor should hold: no more than the grid has for it."""
     most = cost.resident_blocks(gpu, p.threads, p.registers, p.shared_bytes)
     return min(most, ceil_div(p.blocks, gpu.multiprocessors))
 
 
-def product_model(p: Product, gpu: Gpu, packs: bool, other_bytes: int = 0) -> dict[str, float]:
+def product_model(p: Plan, gpu: Gpu, packs: bool, other_bytes: int = 0) -> dict[str, float]:
     """`other_bytes` are touched by the call's other kernels."""
     e, layer, item, held = p.engine, p.layer, ITEM_BYTES[p.layer.x.dtype], resident(p, gpu)
     share = math.prod(a.window.kernel / a.taps / a.phases for a in p.shape.walks)
@@ -74,7 +74,7 @@ def product_model(p: Product, gpu: Gpu, packs: bool, other_bytes: int = 0) -> di
     }
 
 
-def _lockstep_cycles(p: Product, gpu: Gpu, steps: float, memory: float) -> float:
+def _lockstep_cycles(p: Plan, gpu: Gpu, steps: float, memory: float) -> float:
     e, layer, item = p.engine, p.layer, ITEM_BYTES[p.layer.x.dtype]
     warps, held = e.threads / 32, resident(p, gpu)
     arithmetic, shared = (len(p.shape.shifts) * n for n in e.cycles(gpu.capability))

@@ -18,7 +18,7 @@ from tunecli.core.space import Config, Space
 from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit import ptx
 from tunecli.templates.cuda.emit.frame import Launch
-from tunecli.templates.cuda.product.block import Engine
+from tunecli.templates.cuda.product.engine import Engine
 from tunecli.templates.cuda.product.tensor import MMA_PER_CYCLE, WGMMA_PER_CYCLE
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 

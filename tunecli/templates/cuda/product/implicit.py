@@ -13,13 +13,16 @@ from tunecli.templates.cuda.conv.method import Method, Task
 from tunecli.templates.cuda.emit import cost
 from tunecli.templates.cuda.emit.frame import Frame
 from tunecli.templates.cuda.emit.views import emit_repack, repacked, vector_width, widest
-from tunecli.templates.cuda.product.block import Engine, Product, Shape, plain_weight
+from tunecli.templates.cuda.product.block import Product
+from tunecli.templates.cuda.product.engine import Engine
 from tunecli.templates.cuda.product.estimate import (
     has_no_idle_part,
     product_model,
     resident,
     within_limits,
 )
+from tunecli.templates.cuda.product.packing import pack, plain_weight
+from tunecli.templates.cuda.product.plan import Shape
 from tunecli.templates.cuda.product.relay import RelayedProduct
 
 _SPLITS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 32, 48, 64, 128)
@@ -100,5 +103,5 @@ class Implicit(Method):
         if config["repack"]:
             layer = emit_repack(frame, layer, config["repack"])
         product = self.product(layer, Shape.of(layer, config["slide"]), config)
-        packed = product.pack(frame, plain_weight(task.layer))
+        packed = pack(frame, product, plain_weight(task.layer))
         product.emit(frame, packed, resident(product, task.gpu))

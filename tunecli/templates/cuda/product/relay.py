@@ -13,13 +13,10 @@ from tunecli.core.space import Config
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.emit.frame import Frame, Launch
-from tunecli.templates.cuda.product.block import (
-    Block,
-    Engine,
-    InputRows,
-    Product,
-    Shape,
-)
+from tunecli.templates.cuda.product.block import Block, Product
+from tunecli.templates.cuda.product.engine import Engine
+from tunecli.templates.cuda.product.input_rows import InputRows
+from tunecli.templates.cuda.product.plan import Shape
 from tunecli.templates.tir import Expr, Memory
 
 GROUP = 128  # threads that change their registers together

@@ -6,7 +6,7 @@ benchmarks/gpu_fit.py fits them to a tuning log.
 
 from tunecli.core.machine import Gpu
 from tunecli.core.tensors import ITEM_BYTES
-from tunecli.templates.cuda.product.block import Product
+from tunecli.templates.cuda.product.plan import Plan
 from tunecli.templates.cuda.product.relay import GROUP
 from tunecli.templates.tir import ceil_div
 
@@ -33,7 +33,7 @@ def _slowest(*cycles: float) -> float:
     return sum(c**RELAY_OVERLAP for c in cycles) ** (1 / RELAY_OVERLAP)
 
 
-def relayed_cycles(p: Product, gpu: Gpu, steps: float, memory_cycles: float) -> float:
+def relayed_cycles(p: Plan, gpu: Gpu, steps: float, memory_cycles: float) -> float:
     """`steps` are a tile's, on average."""
     e, item, taps = p.engine, ITEM_BYTES[p.layer.x.dtype], len(p.shape.shifts)
     groups = e.threads / GROUP

@@ -22,9 +22,11 @@ from tunecli.templates.cuda.emit.frame import Frame, Launch
 from tunecli.templates.cuda.emit.views import emit_repack, position, repacked, vector_width
 from tunecli.templates.cuda.guard.survey import pixels_of, survey_lanes, survey_pixel
 from tunecli.templates.cuda.guard.weights import VECTOR, Weighing
-from tunecli.templates.cuda.product.block import Block, Shape, plain_weight
+from tunecli.templates.cuda.product.block import Block
 from tunecli.templates.cuda.product.estimate import resident
 from tunecli.templates.cuda.product.halves import Halved
+from tunecli.templates.cuda.product.packing import pack, plain_weight
+from tunecli.templates.cuda.product.plan import Shape
 from tunecli.templates.cuda.product.relay import RelayedProduct
 from tunecli.templates.cuda.product.scaled import power_below
 from tunecli.templates.cuda.product.tensor import Wgmma
@@ -183,9 +185,9 @@ class Rounded(Method):
         rounding.emit()
         fast = self.method.product(rounding.copy, Shape.of(rounding.copy, config["slide"]), config)
         fast.factors = rounding.factors
-        fast.emit(frame, fast.pack(frame, rounding.weight), resident(fast, task.gpu))
+        fast.emit(frame, pack(frame, fast, rounding.weight), resident(fast, task.gpu))
         own = _fallback(replace(task, layer=readable))
         exact = RelayedProduct(
             readable, Shape.of(readable, own["slide"]), Halved().engine(readable, own), own
         )
-        exact.emit_if(frame, exact.pack(frame, plain_weight(layer)), rounding.any_noted)
+        exact.emit_if(frame, pack(frame, exact, plain_weight(layer)), rounding.any_noted)

@@ -17,9 +17,10 @@ from tunecli.core.space import Config
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit.frame import Frame, Launch
-from tunecli.templates.cuda.product.block import Block, Product, Weight
+from tunecli.templates.cuda.product.block import Block, Product
 from tunecli.templates.cuda.product.halves import Halved
 from tunecli.templates.cuda.product.held import LINE, HeldRows, Term, block_of
+from tunecli.templates.cuda.product.packing import Weight, weight_at
 from tunecli.templates.tir import Expr, Memory, ravel
 
 # (kernel, group, input channel) -> about the size of that channel's weights
@@ -104,7 +105,7 @@ class Scaled(HeldRows):
 
 
 def pack_scaled(frame: Frame, product: Product, weight: Weight, gain: Gain) -> str:
-    """In place of the product's own `pack`. It also gives the product its columns' factors."""
+    """In place of `pack`. It also gives the product its columns' factors."""
     e, shifts, extents = product.engine, len(product.shape.shifts), product.weight_extents
     assert isinstance(e, Scaled)
 
@@ -114,7 +115,7 @@ def pack_scaled(frame: Frame, product: Product, weight: Weight, gain: Gain) -> s
         return power_below(k, gain(k, group, channel))
 
     def balanced(k: Launch, tile: list[Expr], shift: Expr, depth: Expr, column: Expr) -> Expr:
-        value = k.let(product.weight_at(k, weight, tile, shift, depth, column))
+        value = k.let(weight_at(product, k, weight, tile, shift, depth, column))
         divisor = gain_at(k, tile, depth)
         return k.let(k.select(divisor > k.number(0), value / divisor, value))
 

@@ -14,7 +14,7 @@ from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit import ptx
 from tunecli.templates.cuda.emit.frame import Launch
 from tunecli.templates.cuda.emit.views import widest
-from tunecli.templates.cuda.product.block import Engine
+from tunecli.templates.cuda.product.engine import Engine
 from tunecli.templates.cuda.product.implicit import Implicit
 from tunecli.templates.tir import Expr, Memory, round_up
 

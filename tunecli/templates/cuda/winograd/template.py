@@ -16,6 +16,7 @@ from tunecli.templates.cuda.guard.guarded import Guard
 from tunecli.templates.cuda.product.estimate import product_model, resident
 from tunecli.templates.cuda.product.gemm import Gemm
 from tunecli.templates.cuda.product.implicit import Implicit, constrain, remembered
+from tunecli.templates.cuda.product.packing import pack
 from tunecli.templates.cuda.product.scaled import Gain, Scaled, ScaledHalves, pack_scaled
 from tunecli.templates.cuda.winograd.tiles import Tiled
 from tunecli.templates.cuda.winograd.transforms import VECTOR, Transform
@@ -169,7 +170,7 @@ class Winograd(Method):
         if isinstance(product.engine, Scaled):
             packed = pack_scaled(frame, product, tiled.weight, _gain(tiled, guard))
         else:
-            packed = product.pack(frame, tiled.weight)
+            packed = pack(frame, product, tiled.weight)
         product.emit(frame, packed, resident(product, task.gpu))
         written = into_parts(frame, layer, 1) if config["unpack"] else layer
         tiled.emit_outputs(frame, outputs, written, guard.judging)

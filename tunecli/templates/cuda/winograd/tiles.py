@@ -20,8 +20,10 @@ from tunecli.templates.bilinear import Axis, Grid
 from tunecli.templates.cuda.emit.frame import Frame, Launch
 from tunecli.templates.cuda.emit.side import SideJob
 from tunecli.templates.cuda.emit.views import dense_view, finish, vector_width
-from tunecli.templates.cuda.product.block import Engine, Product, Shape
+from tunecli.templates.cuda.product.block import Product
+from tunecli.templates.cuda.product.engine import Engine
 from tunecli.templates.cuda.product.implicit import Implicit
+from tunecli.templates.cuda.product.plan import Shape
 from tunecli.templates.cuda.winograd.transforms import VECTOR, Index, Transform
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel, round_up
 
