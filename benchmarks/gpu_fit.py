@@ -1,74 +1,121 @@
-"""Fit the constants of the relayed products' and the guard's estimates to a GPU's tuning log.
+"""Fit the constants of the CUDA estimates to a GPU's tuning logs. It needs no GPU itself.
 
-    python benchmarks/gpu_fit.py gpu-results/tuning.jsonl
-
-Prints new values for the constants in tunecli/templates/cuda.
+\b
+python benchmarks/gpu_fit.py gpu-results/tuning.jsonl --out mine.json
+export TUNECLI_GPU_PROFILE=$PWD/mine.json
 """
 
+import json
 import multiprocessing
-import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import groupby
 from pathlib import Path
 
+import click
 import numpy as np
 from scipy.optimize import least_squares
 
+from tunecli.core.gpu_profiles import H100, GpuProfile
 from tunecli.core.log import read_records
-from tunecli.core.records import HEADROOM
+from tunecli.core.machine import Gpu
+from tunecli.core.records import HEADROOM, Record
+from tunecli.core.space import Config, Space
 from tunecli.ops import operators
+from tunecli.ops.base import Op
 from tunecli.targets.backend import describe
 from tunecli.templates import templates
-from tunecli.templates.cuda.product import relay_estimate, rounded
-from tunecli.templates.cuda.winograd import template
 
-PREFIXES = {relay_estimate: "RELAY_", template: "GUARD_", rounded: "ROUNDING_"}
-CONSTANTS = [
-    (m, name) for m, start in PREFIXES.items() for name in vars(m) if name.startswith(start)
-]
-PULL = 0.1  # towards today's values, which holds those that the timings leave open
-
-samples = []  # a space, a config and its milliseconds; forked workers inherit them
+PULL = 0.1  # towards the shipped values, which holds those that the timings leave open
+STEP = 1e-3  # of a constant's logarithm, over which a slope is taken
 
 
-def misses(logarithms: np.ndarray) -> np.ndarray:
-    for (module, name), value in zip(CONSTANTS, np.exp(logarithms), strict=True):
-        setattr(module, name, float(value))
-    return np.log([space.estimate_ms(config) / ms for space, config, ms in samples])
+@dataclass(frozen=True)
+class Trials:
+    """Of one template on one workload."""
+
+    op: Op
+    gpu: Gpu
+    tolerance: float
+    template: str
+    timed: Sequence[tuple[Config, float]] = ()  # configs and their milliseconds
+
+    def space(self, profile: GpuProfile) -> Space:
+        gpu = replace(self.gpu, profile=profile)
+        return templates("cuda")[self.template].space(self.op, gpu, HEADROOM * self.tolerance)
 
 
-def fit() -> dict[str, float]:
-    start, step = np.log([getattr(*constant) for constant in CONSTANTS]), 1e-3
-    nudges = np.eye(len(start))
+def read_trials(log: Path) -> Iterator[Trials]:
+    """A chain is left out: its space is slow to build, and adds no constant of its own."""
+    known = templates("cuda").keys() - {"cuda.chain"}
+
+    def kind(record: Record) -> tuple[str, str, str]:
+        return record.machine.arch, record.cache, record.candidate.template
+
+    for records in read_records(log).values():
+        timed = [r for r in records if r.outcome.median_ms and r.candidate.template in known]
+        for (arch, cache, template), found in groupby(sorted(timed, key=kind), kind):
+            keys = dict(records[0].workload)
+            own = operators()[keys["op"]]
+            op = own.model_validate({key: keys[key] for key in keys.keys() & own.model_fields})
+            gpu = replace(describe(f"cuda:{arch}", None), cold=cache == "cold")
+            space = (trials := Trials(op, gpu, keys["tolerance"], template)).space(H100)
+            pairs = ((r.candidate.config, r.outcome.median_ms) for r in found)
+            yield replace(trials, timed=[pair for pair in pairs if space.holds(pair[0])])
+
+
+def misses(samples: Sequence[Trials], profile: GpuProfile) -> np.ndarray:
+    """The logarithm of each estimate over its time."""
+    ratios = []
+    for trials in samples:
+        space = trials.space(profile)
+        ratios += [space.estimate_ms(config) / ms for config, ms in trials.timed]
+    return np.log(ratios)
+
+
+def fit(samples: Sequence[Trials]) -> GpuProfile:
+    def scaled(names: Sequence[str], logarithms: np.ndarray) -> GpuProfile:
+        pairs = zip(names, np.exp(logarithms), strict=True)
+        return H100._replace(**{name: getattr(H100, name) * float(by) for name, by in pairs})
+
     with multiprocessing.get_context("fork").Pool() as pool:
 
-        def slopes(at: np.ndarray) -> np.ndarray:
-            here, *beside = pool.map(misses, [at, *(at + step * nudges)])
-            return np.vstack([(np.array(beside) - here).T / step, PULL * nudges])
+        def slopes(names: Sequence[str], at: np.ndarray) -> np.ndarray:
+            profiles = [scaled(names, x) for x in (at, *(at + STEP * np.eye(len(at))))]
+            here, *beside = pool.map(partial(misses, samples), profiles)
+            return (np.array(beside) - here).T / STEP
 
-        def residuals(at: np.ndarray) -> np.ndarray:
-            return np.concatenate([misses(at), PULL * (at - start)])
+        matters = slopes(H100._fields, np.zeros(len(H100))).any(0)
+        names = [name for name, used in zip(H100._fields, matters, strict=True) if used]
+        best = least_squares(
+            lambda at: np.concatenate([misses(samples, scaled(names, at)), PULL * at]),
+            np.zeros(len(names)),
+            lambda at: np.vstack([slopes(names, at), PULL * np.eye(len(at))]),
+            loss="soft_l1",
+            f_scale=0.1,
+            max_nfev=20,
+        )
+    return GpuProfile(*(float(f"{value:.3g}") for value in scaled(names, best.x)))
 
-        best = least_squares(residuals, start, slopes, loss="soft_l1", f_scale=0.1, max_nfev=20).x
-    for label, at in ("before", start), ("after", best):
-        print(f"{label}: the median miss of {len(samples)} is {np.median(abs(misses(at))):.1%}")
-    return {name: float(f"{v:.3g}") for (_, name), v in zip(CONSTANTS, np.exp(best), strict=True)}
 
-
-def main(log: Path) -> None:
-    for records in read_records(log).values():
-        keys, gpu = dict(records[0].workload), describe(f"cuda:{records[0].machine.arch}", None)
-        tolerance, spaces = keys.pop("tolerance"), {}
-        own = operators()[keys["op"]]
-        op = own.model_validate({key: keys[key] for key in keys.keys() & own.model_fields})
-        for record in records:
-            name, config = record.candidate.template, record.candidate.config
-            if record.outcome.median_ms and name != "cuda.generic":
-                if name not in spaces:
-                    spaces[name] = templates("cuda")[name].space(op, gpu, HEADROOM * tolerance)
-                if spaces[name].holds(config):
-                    samples.append((spaces[name], config, record.outcome.median_ms))
-    for name, value in fit().items():
-        print(f"{name} = {value}")
+@click.command(help=__doc__)
+@click.argument("logs", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="A file of JSON.")
+def main(logs: Sequence[Path], out: Path | None) -> None:
+    samples = [trials for log in logs for trials in read_trials(log) if trials.timed]
+    if not samples:
+        raise click.UsageError("the logs hold no timed trial of a CUDA template")
+    fitted = fit(samples)
+    for label, profile in ("before", H100), ("after", fitted):
+        found = np.abs(misses(samples, profile))
+        print(f"{label}: the median miss of {len(found)} trials is {np.median(found):.1%}")
+    changed = {name: v for name, v in fitted._asdict().items() if v != getattr(H100, name)}
+    for name, value in changed.items():
+        print(f"{name}: {getattr(H100, name):g} -> {value:g}")
+    if out:
+        out.write_text(json.dumps(changed, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main()

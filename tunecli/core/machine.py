@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from tunecli.core.errors import InputError
+from tunecli.core.gpu_profiles import H100, GpuProfile
 from tunecli.core.profiles import ZEN3, ZEN5, CpuProfile
 
 
@@ -77,6 +78,7 @@ class Gpu:
     shared_bytes: int  # the most that one block may ask for
     l2_bytes: int
     cold: bool = False
+    profile: GpuProfile = H100  # for estimates: what work costs here
 
     @property
     def capability(self) -> int:

@@ -1,4 +1,4 @@
-"""The profile for this very CPU: the user's own, or one that is scaled by a measurement."""
+"""The profile for this very machine: the user's own, or one that is scaled by a measurement."""
 
 import contextlib
 import fcntl
@@ -8,13 +8,17 @@ import math
 import os
 from dataclasses import replace
 from pathlib import Path
+from typing import TypeVar
 
 from tunecli.core.errors import InputError, suggest
 from tunecli.core.files import cache_root
+from tunecli.core.gpu_profiles import GPU_PROFILE_VARIABLE, GpuProfile
 from tunecli.core.machine import Cpu, Target, usable_cores
 from tunecli.core.profiles import PROFILE_VARIABLE, CpuProfile
 from tunecli.measure.calibration import MEASURED, measure_constants
 from tunecli.targets.backend import describe
+
+Profile = TypeVar("Profile", CpuProfile, GpuProfile)
 
 _MOST_DOUBLINGS = 2  # a measurement that is further from the shipped value was disturbed
 
@@ -23,7 +27,8 @@ def describe_with_profile(name: str, threads: int | None) -> Target:
     """Runs in workers."""
     target = describe(name, threads)
     if not isinstance(target, Cpu):
-        return target
+        path = os.environ.get(GPU_PROFILE_VARIABLE)
+        return replace(target, profile=read_profile(Path(path), target.profile)) if path else target
     if path := os.environ.get(PROFILE_VARIABLE):
         return replace(target, own_profile=read_profile(Path(path), target.profile))
     # The shipped profiles are those of a Zen 3, and of all CPUs with AVX-512.
@@ -33,9 +38,10 @@ def describe_with_profile(name: str, threads: int | None) -> Target:
     return replace(target, own_profile=scaled(target.profile, measured_once(target)))
 
 
-def read_profile(path: Path, usual: CpuProfile) -> CpuProfile:
+def read_profile(path: Path, usual: Profile) -> Profile:
     """A JSON object of constants. Those that it lacks are `usual`."""
-    place = f"{PROFILE_VARIABLE}={path}"
+    of_gpu = isinstance(usual, GpuProfile)
+    place = f"{GPU_PROFILE_VARIABLE if of_gpu else PROFILE_VARIABLE}={path}"
     try:
         given = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -45,8 +51,8 @@ def read_profile(path: Path, usual: CpuProfile) -> CpuProfile:
     for name, value in given.items():
         if name not in usual._fields:
             raise InputError(f"{place}: unknown constant {name!r}; {suggest(name, usual._fields)}")
-        if not _is_valid(name, value):
-            least = "above 0" if name in MEASURED else "of at least 0"
+        if not _is_valid(name, value) or (of_gpu and not value):
+            least = "above 0" if of_gpu or name in MEASURED else "of at least 0"
             raise InputError(f"{place}: {name} is {value!r}; expected a number {least}")
     return usual._replace(**given)
 

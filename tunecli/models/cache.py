@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from tunecli.core.files import cache_root
+from tunecli.core.gpu_profiles import GPU_PROFILE_VARIABLE
 from tunecli.core.machine import cache_bytes, cpu_info, host_features, usable_cores
 from tunecli.core.profiles import PROFILE_VARIABLE
 from tunecli.core.settings import Settings
@@ -81,10 +82,11 @@ def _content_name(content: bytes, suffix: str) -> str:
 def open_cache(settings: Settings) -> Cache:
     """The folder for this version of tunecli, this kind of machine and these settings."""
     machine = cpu_info("model name"), sorted(host_features()), list(map(cache_bytes, (1, 2, 3)))
-    gpu = _own_gpu() if settings.target.lower().startswith("cuda") else None
+    on_gpu = settings.target.lower().startswith("cuda")
+    gpu = _own_gpu() if on_gpu else None
     plugins = [hashlib.sha256(path.read_bytes()).hexdigest() for path in settings.plugins]
     asked = settings.target, settings.threads or usable_cores(), settings.templates, plugins
-    profile = Path(os.environ.get(PROFILE_VARIABLE, ""))
+    profile = Path(os.environ.get(GPU_PROFILE_VARIABLE if on_gpu else PROFILE_VARIABLE, ""))
     costs = profile.read_bytes().hex() if profile.is_file() else None
     kind = digest(generator_hash(), version("apache-tvm"), machine, gpu, asked, costs)
     return Cache(_made(cache_root() / kind))

@@ -65,7 +65,7 @@ def _space(op: Any, gpu: Gpu, launches: int, passes: int) -> Space:
     space, size = Space(), math.prod(op.input) * ITEM_BYTES[op.dtype]
     cycles = launches * cost.copy_cycles(gpu, passes * size / launches, 2 * size)
     space.untimed = True
-    space.model(lambda _: {"estimate_ms": cycles / cost.CYCLES_PER_MS})
+    space.model(lambda _: {"estimate_ms": cycles / gpu.profile.cycles_per_ms})
     return space
 
 

@@ -86,7 +86,8 @@ class Deformable(Template):
 
     def space(self, op: Any, target: Gpu, tolerance: float) -> Space:
         space, task = Space(), _task(op, target)
-        space.include("sample.", tile_space(sampling(op, _shape(op), 4, op.dtype), target, (True,)))
+        work = sampling(op, _shape(op), 4, op.dtype, target.profile)
+        space.include("sample.", tile_space(work, target, (True,)))
         space.include("product.", _methods(task)[0].layer_space(task, tolerance))
         return space
 

@@ -21,12 +21,6 @@ from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 
 _MOST_CHANNELS = 16
 _MOST_PATCH_TAPS = 64
-LOAD_INSTRUCTIONS = 3.81
-THREAD_INSTRUCTIONS = 4.68
-LINE_CYCLES = 2.59  # of L1, for each line that a warp's load touches
-WEIGHT_LINES = 0.565
-LONE_CYCLES = 4.57  # for each instruction, with no other warp to fill the gaps
-TURN_CYCLES = 729.0
 
 
 def _planar(layer: Layer) -> Layer:
@@ -116,16 +110,21 @@ class Depthwise(Method):
         space.require("the unrolled code is short", lambda c: products(c) <= 2048)
 
         def model(c: Config) -> dict[str, float]:
+            costs = gpu.profile
             width, outputs = _load_width(layer, c["vector"]), c["height"] * c["run"]
             taps = rows.kernel * columns.kernel
             turns = layer.taps * layer.in_channels * c["vector"] * outputs / products(c)
             weights = products(c) / outputs / c["vector"]
             loads = turns * (patch(c) + weights) + outputs
-            instructions = turns * products(c) + LOAD_INSTRUCTIONS * loads + THREAD_INSTRUCTIONS
+            instructions = (
+                turns * products(c)
+                + costs.depthwise_load_instructions * loads
+                + costs.depthwise_thread_instructions
+            )
             apart = width if layer.x.channel == 1 else c["run"] * columns.stride
             lines = turns * (
                 patch(c) * ceil_div(apart * ITEM_BYTES[layer.x.dtype], 4)
-                + weights * c["vector"] * WEIGHT_LINES
+                + weights * c["vector"] * costs.depthwise_weight_lines
             )
             warps = c["threads"] / 32
             blocks = ceil_div(math.prod(_extents(layer, c)[0]), c["threads"])
@@ -135,13 +134,13 @@ class Depthwise(Method):
                 gpu,
                 blocks,
                 held,
-                warps * cost.overlapped(instructions / 4, lines * LINE_CYCLES),
-                LONE_CYCLES * instructions + turns * TURN_CYCLES,
+                warps * cost.overlapped(gpu, instructions / 4, lines * costs.depthwise_line_cycles),
+                costs.depthwise_lone_cycles * instructions + turns * costs.depthwise_turn_cycles,
                 cost.memory_cycles(gpu, moved, moved),
             )
             cycles += task.packs_each_call * cost.copy_cycles(gpu, 8 * layer.weights, moved)
             return {
-                "estimate_ms": cycles / cost.CYCLES_PER_MS,
+                "estimate_ms": cycles / costs.cycles_per_ms,
                 "waves": blocks / gpu.multiprocessors / held,
                 "intensity": taps * outputs / patch(c),
             }

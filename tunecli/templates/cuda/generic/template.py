@@ -52,7 +52,7 @@ class CudaGeneric(Template):
         return None
 
     def space(self, op: Op, target: Gpu, tolerance: float) -> Space:
-        return tile_space(work_of(op), target)
+        return tile_space(work_of(op, target.profile), target)
 
     def build(self, op: Op, target: Gpu, config: Config) -> Program:
         frame, outputs = Frame(target, op.inputs(), op.outputs()), op.outputs()

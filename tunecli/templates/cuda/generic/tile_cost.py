@@ -1,12 +1,10 @@
-"""How long a tile of outputs should take, from what its kind of operator lets them share.
-
-The constants were fitted to timings on an H100.
-"""
+"""How long a tile of outputs should take, from what its kind of operator lets them share."""
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
+from tunecli.core.gpu_profiles import GpuProfile
 from tunecli.core.machine import Gpu
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.base import Op
@@ -23,29 +21,6 @@ from tunecli.templates.cuda.emit import cost
 from tunecli.templates.cuda.generic.stages import MOST_UNROLLED
 from tunecli.templates.cuda.generic.tiles import Tile
 from tunecli.templates.tir import ceil_div
-
-THREAD_INSTRUCTIONS = 12.3
-INDEX_INSTRUCTIONS = 9.28  # to take a flat index apart
-ARITHMETIC = 4.01  # instructions for each operation that an elementwise operator counts
-DIVISION_INSTRUCTIONS = 24.1
-LOAD_INSTRUCTIONS = 8.91
-POINT_INSTRUCTIONS = 40.5  # to find a sample's taps along one axis
-TAP_INSTRUCTIONS = 42.1  # the same for a resize
-BOX_INSTRUCTIONS = 244.0
-PICK_INSTRUCTIONS = 8.65  # for each tap of a pool
-LINE_CYCLES = 0.802  # of L1, for each line that a warp's load touches
-PARTIAL_CYCLES = 3.86  # for each line that a store leaves partly unwritten
-EXPOSED = 0.261  # the share of a thread's own time that nothing hides
-STORE_CYCLES = 9.02
-POINT_LINES = 0.938
-BIN_LINES = 2.31
-BLOCK_CYCLES = 182.0
-LONE_CYCLES = 3.68  # for each instruction, with no other warp to fill the gaps
-WAIT_CYCLES = 3.87  # for each load
-TURN_CYCLES = 31.5  # for each term of a loop
-LONGEST_BIN = 1.37  # the share of the image's that the largest box is taken to have
-_LAUNCH_CYCLES = 1700.0
-_L2_BYTES_PER_CYCLE = 32.0  # for each multiprocessor
 
 Spans = Sequence[int]  # how many indices of each axis of the output a tile covers
 
@@ -68,7 +43,9 @@ class Work:
     straggling: float = 0  # how much longer than the usual thread the slowest takes
 
 
-def sampling(op: Points, shape: tuple[int, ...], channel: int, dtype: str) -> Work:
+def sampling(
+    op: Points, shape: tuple[int, ...], channel: int, dtype: str, costs: GpuProfile
+) -> Work:
     """Along the axis `channel` of `shape`, the outputs share their taps."""
     rank, last = len(op.in_size), channel == len(shape) - 1 and shape[-1] % 4 == 0
     return Work(
@@ -77,13 +54,13 @@ def sampling(op: Points, shape: tuple[int, ...], channel: int, dtype: str) -> Wo
         math.prod(shape) * ITEM_BYTES[dtype] * 2,
         1.5 * op.taps**rank,
         lambda spans: math.prod(spans) * op.taps**rank,
-        lambda s: POINT_INSTRUCTIONS * rank * math.prod(s) / s[channel],
+        lambda s: costs.tile_point_instructions * rank * math.prod(s) / s[channel],
         last,
-        scatter=1 if last else POINT_LINES,
+        scatter=1 if last else costs.tile_point_lines,
     )
 
 
-def work_of(op: Op) -> Work:
+def work_of(op: Op, costs: GpuProfile) -> Work:
     out = op.outputs()[0]
     terms = op.flops() / 2 / out.size
     streams = max(sum(tensor.size for tensor in op.inputs()) / out.size, 0.25)
@@ -91,7 +68,9 @@ def work_of(op: Op) -> Work:
         out.shape, out.dtype, op.moved_bytes(), 2 * terms, lambda s: streams * math.prod(s)
     )
     if isinstance(op, Elementwise):
-        each = 2 * terms * ARITHMETIC + DIVISION_INSTRUCTIONS * isinstance(op, Quantize)
+        each = 2 * terms * costs.tile_arithmetic + costs.tile_division_instructions * isinstance(
+            op, Quantize
+        )
         return replace(plain, dtype=op.dtype, each=each, flat=True)
     if isinstance(op, MultiboxDecode | MultiboxPrior):  # a box's corners share most of the work
         return replace(plain, each=2, shared=lambda s: terms * 3 * math.prod(s[:-1]))
@@ -100,11 +79,11 @@ def work_of(op: Op) -> Work:
         return replace(
             plain,
             loads=math.prod,
-            shared=lambda spans: INDEX_INSTRUCTIONS * sum(spans[d] for d in moved),
+            shared=lambda spans: costs.tile_index_instructions * sum(spans[d] for d in moved),
             vectors=len(out.shape) - 1 not in moved,
         )
     if isinstance(op, Image):
-        return _of_image(op, plain, terms)
+        return _of_image(op, plain, terms, costs)
     # As in a matrix product: one operand goes with the channels, and the other with the rest.
     layout = getattr(op, "layout", None) or ""
     channel = layout.index("C") if len(layout) == len(out.shape) > 0 else -1
@@ -119,30 +98,33 @@ def work_of(op: Op) -> Work:
     )
 
 
-def _of_image(op: Image, plain: Work, terms: float) -> Work:
+def _of_image(op: Image, plain: Work, terms: float, costs: GpuProfile) -> Work:
     _, channel, spatial = op.parts(range(len(plain.shape)))
     last = op.channels_last and op.channels % 4 == 0
     gathered = replace(plain, each=1.5 * terms, loads=lambda s: terms * math.prod(s), vectors=last)
     if isinstance(op, Points):
-        return replace(sampling(op, plain.shape, channel, op.dtype), moved_bytes=plain.moved_bytes)
+        return replace(
+            sampling(op, plain.shape, channel, op.dtype, costs), moved_bytes=plain.moved_bytes
+        )
     if isinstance(op, Resampling):
         return replace(
             gathered,
             shared=lambda s: (
-                TAP_INSTRUCTIONS * sum(s[d] for d in spatial) + terms * math.prod(s) / s[channel]
+                costs.tile_tap_instructions * sum(s[d] for d in spatial)
+                + terms * math.prod(s) / s[channel]
             ),
             stride=1 if last else float(op.axes[-1].step),
         )
     if isinstance(op, RoiPooling):
         aligns, fixed = isinstance(op, RoiAlign), getattr(op, "sampling_ratio", 0)
         largest = math.prod(op.in_size) / math.prod(op.size)
-        located = BOX_INSTRUCTIONS + POINT_INSTRUCTIONS * aligns * terms / 4
+        located = costs.tile_box_instructions + costs.tile_point_instructions * aligns * terms / 4
         return replace(
             gathered,
             shared=lambda spans: located * math.prod(spans) / spans[channel],
-            scatter=1 if last else BIN_LINES,
+            scatter=1 if last else costs.tile_bin_lines,
             terms=1 if fixed else terms / (1 + 3 * aligns),
-            straggling=0 if fixed else LONGEST_BIN * largest * (1 + 3 * aligns) / terms,
+            straggling=0 if fixed else costs.tile_longest_bin * largest * (1 + 3 * aligns) / terms,
         )
     if not isinstance(op, BoxBlur | MaxPool | MaxPoolBackward):
         return gathered
@@ -159,7 +141,7 @@ def _of_image(op: Image, plain: Work, terms: float) -> Work:
             )
         return math.prod(reads) * (3 if power < 0 else 1)
 
-    each = 2 * terms if isinstance(op, BoxBlur) else PICK_INSTRUCTIONS * taps
+    each = 2 * terms if isinstance(op, BoxBlur) else costs.tile_pick_instructions * taps
     stride = 1 if op.channels_last else windows[-1].stride ** power
     return replace(plain, each=each, loads=loads, stride=stride)
 
@@ -176,19 +158,26 @@ def _spans(shape: Sequence[int], tile: Tile, axis: int) -> list[int]:
 
 
 def tile_model(work: Work, gpu: Gpu, tile: Tile, axis: int, threads: int) -> dict[str, float]:
+    costs = gpu.profile
     width, item = math.prod(work.shape[-1:]), ITEM_BYTES[work.dtype]
     outputs, vector = tile.rows * tile.run, math.gcd(tile.run, 16 // item)
     # The outputs of a run that may cross into the next row are located one by one.
     apart = tile.run if width % tile.run and tile.run % width and not work.flat else 1
     spans = _spans(work.shape, replace(tile, run=tile.run // apart), axis)
     loads = apart * work.loads(spans) / (vector if work.vectors and apart == 1 else 1)
-    instructions = THREAD_INSTRUCTIONS + work.each * outputs + LOAD_INSTRUCTIONS * loads
-    instructions += apart * (work.shared(spans) + INDEX_INSTRUCTIONS * (not work.flat))
+    instructions = (
+        costs.tile_thread_instructions + work.each * outputs + costs.tile_load_instructions * loads
+    )
+    instructions += apart * (work.shared(spans) + costs.tile_index_instructions * (not work.flat))
     # A warp's lanes are a run apart, and start again in each row of the tile.
     lines = tile.run * item / 4 * (tile.rows if tile.pitch * item < 32 else 1)
-    traffic = LINE_CYCLES * loads * min(max(lines * work.stride, 1), 32) * work.scatter
+    traffic = costs.tile_line_cycles * loads * min(max(lines * work.stride, 1), 32) * work.scatter
     gaps = lines - vector * item / 4
-    traffic += outputs / vector * (STORE_CYCLES * max(lines - gaps, 1) + PARTIAL_CYCLES * gaps)
+    traffic += (
+        outputs
+        / vector
+        * (costs.tile_store_cycles * max(lines - gaps, 1) + costs.tile_partial_cycles * gaps)
+    )
 
     blocks = ceil_div(math.prod(tile.extents), threads)
     each = ceil_div(blocks, gpu.multiprocessors)
@@ -197,18 +186,23 @@ def tile_model(work: Work, gpu: Gpu, tile: Tile, axis: int, threads: int) -> dic
     )
     waves = max(1.0, each / min(2048 // threads, 65536 // threads // registers, 32))
     missed = min(1.0, max(float(gpu.cold), work.moved_bytes / gpu.l2_bytes - 0.75))
-    per_byte = missed / cost.MEMORY_BYTES_PER_CYCLE + (1 - missed) / _L2_BYTES_PER_CYCLE
-    alone = LONE_CYCLES * instructions + WAIT_CYCLES * loads + TURN_CYCLES * work.terms
-    cycles = _LAUNCH_CYCLES + EXPOSED * alone
+    per_byte = missed / costs.memory_bytes_per_cycle + (1 - missed) / costs.tile_l2_bytes_per_cycle
+    alone = (
+        costs.tile_lone_cycles * instructions
+        + costs.tile_wait_cycles * loads
+        + costs.tile_turn_cycles * work.terms
+    )
+    cycles = costs.tile_launch_cycles + costs.tile_exposed * alone
     cycles += cost.overlapped(
+        gpu,
         each * threads / 32 * instructions / 4,
         each * threads / 32 * traffic,
-        each * BLOCK_CYCLES,
+        each * costs.tile_block_cycles,
         ((waves + math.ceil(waves)) / 2 + work.straggling) * alone,
         work.moved_bytes * per_byte / gpu.multiprocessors,
     )
     return {
-        "estimate_ms": cycles / cost.CYCLES_PER_MS,
+        "estimate_ms": cycles / costs.cycles_per_ms,
         "waves": waves,
         "outputs": outputs,
         "instructions": instructions / outputs,

@@ -114,7 +114,7 @@ class NarrowGradient(Template):
         space = tile_space(Work(shape, op.dtype, moved, 2 * terms, loads), target, (False,))
         space.require("the code is short", lambda c: c["rows"] * c["run"] <= 16)
         folds = 3 * cost.copy_cycles(target, 4 * math.prod(shape), moved)
-        space.model(lambda c: {"estimate_ms": folds / cost.CYCLES_PER_MS})
+        space.model(lambda c: {"estimate_ms": folds / target.profile.cycles_per_ms})
         return space
 
     def build(self, op: Any, target: Gpu, config: Config) -> Program:

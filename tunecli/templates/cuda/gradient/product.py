@@ -146,7 +146,9 @@ class Gradient(Template):
         constrain(space, target, product)
         copied = [side for side in _operands(op) if _needs_copy(side)]
         moved = [sum(cost.tensor_bytes(each)[0] for each in (s, _readable(s))) for s in copied]
-        copies_ms = sum(cost.copy_cycles(target, n, n) for n in moved) / cost.CYCLES_PER_MS
+        copies_ms = (
+            sum(cost.copy_cycles(target, n, n) for n in moved) / target.profile.cycles_per_ms
+        )
         space.model(lambda c: product_model(product(c), target, False))
         space.model(lambda c: {"estimate_ms": copies_ms})
         return space

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from tunecli.core.machine import Gpu
 from tunecli.templates.cuda.emit.frame import Launch
 from tunecli.templates.tir import Expr, Memory, round_up
 
@@ -40,7 +41,7 @@ class Engine(ABC):
         """For its sums and operands."""
 
     @abstractmethod
-    def cycles(self, capability: int) -> tuple[float, float]:
+    def cycles(self, gpu: Gpu) -> tuple[float, float]:
         """For one step: of a multiprocessor's arithmetic, and of its shared memory."""
 
     @property

@@ -11,19 +11,6 @@ from tunecli.templates.cuda.product.relay import RelayedProduct
 from tunecli.templates.cuda.product.relay_estimate import relayed_cycles
 from tunecli.templates.tir import ceil_div
 
-STEP_INSTRUCTIONS = 34.1  # of each warp, besides its copies and arithmetic
-COPY_INSTRUCTIONS = 8.06
-ROW_INSTRUCTIONS = 94.8  # to locate one row
-FINISH_INSTRUCTIONS = 12.9  # for each sum
-STAGED_INSTRUCTIONS = 7.57
-LONE_WARP_CYCLES = 0.809  # for each cycle of arithmetic, with no other warp to fill the gaps
-DEPENDENT_CYCLES = 0.471  # for each instruction of index arithmetic
-FIRST_STEP_CYCLES = 1130.0
-ARRIVAL_CYCLES_PER_BYTE = 0.0279
-BARRIER_CYCLES = 231.0
-COMMON_BYTES_PER_CYCLE = 58.0  # from L2 into each multiprocessor, when all are fetching
-FETCH_BYTES_PER_CYCLE = 60.5  # from L2 into one multiprocessor
-
 
 def within_limits(p: Plan, gpu: Gpu) -> bool:
     return (
@@ -54,7 +41,11 @@ def product_model(p: Plan, gpu: Gpu, packs: bool, other_bytes: int = 0) -> dict[
     x_bytes, y_bytes = cost.tensor_bytes(layer)
     parts = 4 * p.partial_sums
     scattered = layer.y.channel != 1 and p.shape.phases > 1
-    moved = x_bytes + p.weights * item + (parts or y_bytes * (cost.SCATTERED if scattered else 1))
+    moved = (
+        x_bytes
+        + p.weights * item
+        + (parts or y_bytes * (gpu.profile.scattered if scattered else 1))
+    )
     live = x_bytes + p.weights * item + parts + y_bytes + other_bytes
     launch_cycles = relayed_cycles if isinstance(p, RelayedProduct) else _lockstep_cycles
     cycles = launch_cycles(p, gpu, steps, cost.memory_cycles(gpu, moved, live))
@@ -64,7 +55,7 @@ def product_model(p: Plan, gpu: Gpu, packs: bool, other_bytes: int = 0) -> dict[
         cycles += cost.copy_cycles(gpu, 4 * p.weights * item, live)
     padded = p.row_tiles * e.rows * p.column_tiles * e.columns * p.steps * p.split * e.depth
     return {
-        "estimate_ms": cycles / cost.CYCLES_PER_MS,
+        "estimate_ms": cycles / gpu.profile.cycles_per_ms,
         "waves": p.blocks / gpu.multiprocessors / held,
         "resident_warps": held * e.threads / 32,
         "steps": steps,
@@ -76,33 +67,41 @@ def product_model(p: Plan, gpu: Gpu, packs: bool, other_bytes: int = 0) -> dict[
 
 def _lockstep_cycles(p: Plan, gpu: Gpu, steps: float, memory: float) -> float:
     e, layer, item = p.engine, p.layer, ITEM_BYTES[p.layer.x.dtype]
-    warps, held = e.threads / 32, resident(p, gpu)
-    arithmetic, shared = (len(p.shape.shifts) * n for n in e.cycles(gpu.capability))
+    warps, held, costs = e.threads / 32, resident(p, gpu), gpu.profile
+    arithmetic, shared = (len(p.shape.shifts) * n for n in e.cycles(gpu))
 
     # One step. Strided channels cost a 32-byte sector for each element.
     sector = 1 if layer.x.channel == 1 else 32 // item
     input_bytes, weight_bytes = p.input_rows * e.depth * item, p.weight_tile * item
     copies = p.passes + weight_bytes / 16 / e.threads
-    overhead = STEP_INSTRUCTIONS + COPY_INSTRUCTIONS * copies
+    overhead = costs.product_step_instructions + costs.product_copy_instructions * copies
     shared += (input_bytes * max(sector, 4 / p.shape.vector / item * 2) + weight_bytes) / 128
     fetched = input_bytes * sector**0.5 + weight_bytes
     issue = overhead * warps / 4
     busy = cost.overlapped(
-        arithmetic + issue * (not e.in_flight), issue, shared, fetched / FETCH_BYTES_PER_CYCLE
+        gpu,
+        arithmetic + issue * (not e.in_flight),
+        issue,
+        shared,
+        fetched / costs.product_fetch_bytes_per_cycle,
     )
-    lone = overhead * DEPENDENT_CYCLES + BARRIER_CYCLES
+    lone = overhead * costs.product_dependent_cycles + costs.product_barrier_cycles
     if not e.in_flight:
-        lone += arithmetic * 4 / min(warps, 4) * LONE_WARP_CYCLES
-    arrival = (cost.LATENCY_CYCLES + fetched * ARRIVAL_CYCLES_PER_BYTE) / p.ahead
-    alone = cost.overlapped(lone, arithmetic * e.in_flight, arrival)
+        lone += arithmetic * 4 / min(warps, 4) * costs.product_lone_warp_cycles
+    arrival = (costs.latency_cycles + fetched * costs.product_arrival_cycles_per_byte) / p.ahead
+    alone = cost.overlapped(gpu, lone, arithmetic * e.in_flight, arrival)
 
     # Before and after the steps.
     sums = e.rows * e.columns * e.slices / e.threads
-    ends = ROW_INSTRUCTIONS * (1 + p.passes * any(a.padded for a in p.shape.walks))
-    ends += sums * (FINISH_INSTRUCTIONS + STAGED_INSTRUCTIONS * p.staged)
+    ends = costs.product_row_instructions * (1 + p.passes * any(a.padded for a in p.shape.walks))
+    ends += sums * (
+        costs.product_finish_instructions + costs.product_staged_instructions * p.staged
+    )
 
     common_bytes = p.blocks * steps * fetched + 4 * p.partial_sums
-    memory = max(memory, common_bytes / gpu.multiprocessors / COMMON_BYTES_PER_CYCLE)
-    block_alone = steps * alone + ends * DEPENDENT_CYCLES + FIRST_STEP_CYCLES
+    memory = max(memory, common_bytes / gpu.multiprocessors / costs.product_common_bytes_per_cycle)
+    block_alone = (
+        steps * alone + ends * costs.product_dependent_cycles + costs.product_first_step_cycles
+    )
     busy = steps * busy + ends * warps / 4
     return cost.grid_cycles(gpu, p.blocks, held, busy, block_alone, memory)

@@ -8,6 +8,7 @@ for each four terms of the thread's slice of a step:
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tunecli.core.machine import Gpu
 from tunecli.core.space import Config, Space
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.conv.method import Task
@@ -15,9 +16,6 @@ from tunecli.templates.cuda.emit.frame import Launch
 from tunecli.templates.cuda.product.engine import Engine
 from tunecli.templates.cuda.product.implicit import Implicit
 from tunecli.templates.tir import Expr, Memory
-
-LOAD_CYCLES = 0.464  # of shared memory, for a warp's 16-byte loads
-STALLS = 1.3  # register banks and the instruction cache keep multiply-adds under their peak
 
 
 @dataclass(frozen=True)
@@ -40,11 +38,15 @@ class Scalar(Engine):
     def registers(self) -> int:
         return self.thread_rows * (self.thread_columns + 4) + 2 * self.thread_columns
 
-    def cycles(self, capability: int) -> tuple[float, float]:
+    def cycles(self, gpu: Gpu) -> tuple[float, float]:
         terms = self.threads / 32 * self.depth / self.slices
         loads = terms * (self.thread_rows + self.thread_columns) / 4
-        products = terms * self.thread_rows * self.thread_columns * (2 if capability == 80 else 1)
-        return (products * STALLS + loads) / 4, loads * LOAD_CYCLES
+        products = (
+            terms * self.thread_rows * self.thread_columns * (2 if gpu.capability == 80 else 1)
+        )
+        return (
+            products * gpu.profile.gemm_stalls + loads
+        ) / 4, loads * gpu.profile.gemm_load_cycles
 
     def weight_index(self, k: Launch, place: Expr) -> tuple[Expr, Expr]:
         return k.div(place, self.columns), k.mod(place, self.columns)

@@ -14,12 +14,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tunecli.core.machine import Gpu
 from tunecli.core.space import Config, Space
 from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit import ptx
 from tunecli.templates.cuda.emit.frame import Launch
 from tunecli.templates.cuda.product.engine import Engine
-from tunecli.templates.cuda.product.tensor import MMA_PER_CYCLE, WGMMA_PER_CYCLE
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 
 LINE = 32  # words that a column has in a line of weights: 128 bytes, which is what wgmma swizzles
@@ -81,12 +81,15 @@ class HeldRows(Engine):
     def _count(self) -> int:
         return self.columns // 2
 
-    def cycles(self, capability: int) -> tuple[float, float]:
+    def cycles(self, gpu: Gpu) -> tuple[float, float]:
         products = len(self.terms) * self.rows * self.columns * 16
         loaded = products * 2 / (64 if self.relay else 16) + self.rows * self.depth * 4
         if self.relay:
-            return products / WGMMA_PER_CYCLE, loaded / 128
-        return products / MMA_PER_CYCLE + self.threads / 128 * self.instructions, loaded / 128
+            return products / gpu.profile.wgmma_per_cycle, loaded / 128
+        return (
+            products / gpu.profile.mma_per_cycle + self.threads / 128 * self.instructions,
+            loaded / 128,
+        )
 
     def tile_sizes(self, shifts: range) -> tuple[int, int]:
         """The weights' lines start where the swizzle does, which repeats after eight of them."""

@@ -92,7 +92,9 @@ class Implicit(Method):
             found = product_model(product(c), gpu, task.packs_each_call)
             if c["repack"]:
                 moved = cost.tensor_bytes(layer)[0] + cost.tensor_bytes(product(c).layer)[0]
-                found["estimate_ms"] += cost.copy_cycles(gpu, moved, moved) / cost.CYCLES_PER_MS
+                found["estimate_ms"] += (
+                    cost.copy_cycles(gpu, moved, moved) / gpu.profile.cycles_per_ms
+                )
             return found
 
         space.model(model)

@@ -32,9 +32,6 @@ from tunecli.templates.cuda.product.scaled import power_below
 from tunecli.templates.cuda.product.tensor import Wgmma
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 
-ROUNDING_CYCLES = 5000.0  # for the launches before and after the product
-ROUNDING_PASSES = 1.5  # over the input, that its copy is worth
-
 _SAMPLE_SIZE = 2.0**6  # that the sample's largest value is scaled to
 _SCALES = 2.0**-40, 2.0**40  # the survey cannot measure energies that would need more
 # A scaled pixel's energy may lie between these, and its two estimates so far apart.
@@ -171,11 +168,13 @@ class Rounded(Method):
     def layer_space(self, task: Task, tolerance: float) -> Space:
         space = self.method.layer_space(replace(task, layer=_in_float16(task.layer)), tolerance)
         space.untimed = True
-        size = cost.tensor_bytes(task.layer)[0]
-        cycles = ROUNDING_CYCLES + ROUNDING_PASSES * cost.memory_cycles(task.gpu, size, 2 * size)
+        size, costs = cost.tensor_bytes(task.layer)[0], task.gpu.profile
+        cycles = costs.rounding_cycles + costs.rounding_passes * cost.memory_cycles(
+            task.gpu, size, 2 * size
+        )
         if _needs_repacking(task.layer):
             cycles += cost.copy_cycles(task.gpu, 2 * size, 2 * size)
-        space.model(lambda _: {"estimate_ms": cycles / cost.CYCLES_PER_MS})
+        space.model(lambda _: {"estimate_ms": cycles / costs.cycles_per_ms})
         return space
 
     def emit_layer(self, frame: Frame, task: Task, config: Config) -> None:

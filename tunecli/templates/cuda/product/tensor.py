@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from tunecli.core.machine import Gpu
 from tunecli.core.space import Config, Space
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.conv.method import Task
@@ -19,8 +20,6 @@ from tunecli.templates.cuda.product.implicit import Implicit
 from tunecli.templates.tir import Expr, Memory, round_up
 
 DEPTH = 64
-MMA_PER_CYCLE = 1180.0  # multiply-adds of one multiprocessor
-WGMMA_PER_CYCLE = 2160.0
 
 
 @dataclass(frozen=True)
@@ -74,9 +73,9 @@ class WarpProducts(TensorCores):
     def registers(self) -> int:
         return 4 * self.down * self.across + 8 * self.down + 4 * self.across + 8
 
-    def cycles(self, capability: int) -> tuple[float, float]:
+    def cycles(self, gpu: Gpu) -> tuple[float, float]:
         loaded = self.threads / 32 * (16 * self.down + 8 * self.across) * DEPTH * 2
-        return self.rows * self.columns * DEPTH / MMA_PER_CYCLE, loaded / 128
+        return self.rows * self.columns * DEPTH / gpu.profile.mma_per_cycle, loaded / 128
 
     def multiply(
         self, k: Launch, sums: Memory, inputs: Memory, weights: Memory, shifts: range
@@ -116,9 +115,9 @@ class GroupProducts(TensorCores):
     def registers(self) -> int:
         return 4 * self.down * self.across + 16
 
-    def cycles(self, capability: int) -> tuple[float, float]:
+    def cycles(self, gpu: Gpu) -> tuple[float, float]:
         loaded = self.rows / 64 * (64 + self.columns) * DEPTH * 2
-        return self.rows * self.columns * DEPTH / WGMMA_PER_CYCLE, loaded / 128
+        return self.rows * self.columns * DEPTH / gpu.profile.wgmma_per_cycle, loaded / 128
 
     def start(self, k: Launch) -> Memory:
         k.frame.prelude[ptx.wgmma(self.dtype, self.columns, self.transposed)] = None

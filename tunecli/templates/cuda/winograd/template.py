@@ -25,8 +25,6 @@ from tunecli.templates.tir import Expr
 _WIDTHS = (4, 8, 16, 32, 64, 128)
 _LEAST_CHANNELS = 8
 _GUARD_PACKS = 8  # launches, that weigh the channels and pack the plain weights
-GUARD_CYCLES = 2400.0  # for the launch that repairs, when it finds nothing to do
-GUARD_READS = 0.4  # of the input from memory, that the survey and the judge are worth
 
 
 def _transformable(window: Window) -> bool:
@@ -129,17 +127,17 @@ class Winograd(Method):
         space.require("the transforms fit", lambda c: all(t.resident(gpu) for t in transforms(c)))
         product = remembered(lambda c: tiled(c).product(self.method, c))
         constrain(space, gpu, product)
-        x_bytes, y_bytes = cost.tensor_bytes(layer)
+        (x_bytes, y_bytes), costs = cost.tensor_bytes(layer), gpu.profile
 
         def model(c: Config) -> dict[str, float]:
             t, (inputs, outputs) = tiled(c), transforms(c)
             found = product_model(product(c), gpu, task.packs_each_call, x_bytes + y_bytes)
             points, products = cost.tensor_bytes(t.inner)
             live = x_bytes + y_bytes + points + products + 4 * t.inner.weights
-            cycles = GUARD_CYCLES + GUARD_READS * cost.memory_cycles(gpu, x_bytes, live)
+            cycles = costs.guard_cycles + costs.guard_reads * cost.memory_cycles(gpu, x_bytes, live)
             cycles += inputs.cycles(gpu, x_bytes + points, live)
             scattered = layer.y.channel != 1 and not c["unpack"]
-            written = y_bytes * (cost.SCATTERED if scattered else 1)
+            written = y_bytes * (costs.scattered if scattered else 1)
             cycles += outputs.cycles(gpu, products + written, live)
             cycles += c["unpack"] * cost.copy_cycles(gpu, 2 * y_bytes, live)
             cycles += t.repacks * cost.copy_cycles(gpu, 2 * x_bytes, live)
@@ -147,7 +145,7 @@ class Winograd(Method):
                 piece = math.prod(axis.g.shape[1] for axis in t.axes.values())
                 cycles += t.inner.weights * piece / 8 / gpu.multiprocessors
                 cycles += _GUARD_PACKS * cost.copy_cycles(gpu, 2 * layer.weights, live)
-            found["estimate_ms"] += cycles / cost.CYCLES_PER_MS
+            found["estimate_ms"] += cycles / costs.cycles_per_ms
             return found | {"saving": layer.flops / t.inner.flops, "live_bytes": live}
 
         space.model(model)

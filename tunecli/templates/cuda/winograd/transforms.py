@@ -20,11 +20,6 @@ from tunecli.templates.cuda.emit.side import SideJob
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 
 VECTOR = 4
-LINE_INSTRUCTIONS = 25.5  # for each vector that a line reads or writes, arithmetic included
-THREAD_INSTRUCTIONS = 86.1
-STAGE_CYCLES = 307.0
-LONE_CYCLES = 0.867  # for each instruction, with no other warp to fill the gaps
-NARROW_COLUMNS = 0.114  # what a block loses by using only part of its cache lines
 
 Index = list[Expr]  # within a tile
 Read = Callable[[Index], Memory]
@@ -71,12 +66,17 @@ class Transform:
         return cost.resident_blocks(gpu, self.threads, self._registers, self.shared_bytes)
 
     def cycles(self, gpu: Gpu, moved_bytes: float, live_bytes: float) -> float:
-        lengths = [sum(matrix.shape) * LINE_INSTRUCTIONS for matrix in self.matrices]
+        costs = gpu.profile
+        lengths = [
+            sum(matrix.shape) * costs.transform_line_instructions for matrix in self.matrices
+        ]
         warps = [ceil_div(math.prod(lines) * self.width, 32) for lines in self._lines]
         issued = sum(n * length for n, length in zip(warps, lengths, strict=True))
-        issued += THREAD_INSTRUCTIONS * max(warps)
-        alone = LONE_CYCLES * sum(lengths) + STAGE_CYCLES * len(lengths)
-        partial_lines = 1 + NARROW_COLUMNS / self.width
+        issued += costs.transform_thread_instructions * max(warps)
+        alone = costs.transform_lone_cycles * sum(lengths) + costs.transform_stage_cycles * len(
+            lengths
+        )
+        partial_lines = 1 + costs.transform_narrow_columns / self.width
         memory = cost.memory_cycles(gpu, moved_bytes * partial_lines, live_bytes)
         return cost.grid_cycles(gpu, self.blocks, self.resident(gpu), issued / 4, alone, memory)
 
