@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from command_line import run
+from damages import damages
 from onnx_models import classifier, model, onnx, original, ort
 
 import tunecli
@@ -130,6 +131,19 @@ def test_every_file_of_a_model_is_sealed(fast):
     (fast / "manifest.json").write_text(json.dumps(manifest))
     with pytest.raises(tunecli.InputError, match="not those of its plan"):
         tunecli.load(fast)["voice"]
+
+
+def test_no_damage_to_a_models_entry_gives_another_error_or_a_wrong_output(fast):
+    path, feeds, refused = fast / "manifest.json", {"x": np.ones((1, 3, 16, 16), "float32")}, 0
+    expected = tunecli.load(fast)["net"].run(None, feeds)
+    for models in damages({"net": json.loads(path.read_text())["models"]["net"]}):
+        path.write_text(json.dumps({"version": 1, "kernels": {}, "models": models}))
+        try:
+            for net in tunecli.load(fast).values():
+                assert_close(net.run(None, feeds), expected)
+        except tunecli.InputError:
+            refused += 1
+    assert refused > 100
 
 
 def test_new_weights_replace_the_old_export(fast, tmp_path):

@@ -1,6 +1,5 @@
 """A folder that is damaged, or exported into again: right results or an `InputError`."""
 
-import copy
 import json
 import shutil
 import subprocess
@@ -10,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from command_line import RELEASE, run
+from damages import damages
 
 import tunecli
 from tunecli.runtime.manifest import add_to_manifest, read_manifest
@@ -33,32 +33,20 @@ def output_of(kernel):
     return kernel.bind(**{t.name: rng.random(t.shape, "f") for t in kernel.signature.inputs})()
 
 
-def damages(value):
-    """Each way to spoil one part of a JSON value."""
-    yield from (None, "text", [], {}, 0, -1, 0.5)
-    if type(value) is bool:
-        yield not value
-    elif type(value) is int:
-        yield from (value // 10, value // 128 * 64, 10**15)
-    elif isinstance(value, list | dict):
-        for key in value if isinstance(value, dict) else range(len(value)):
-            del (shorter := copy.copy(value))[key]
-            yield shorter
-            for damaged in damages(value[key]):
-                (changed := copy.copy(value))[key] = damaged
-                yield changed
-
-
-def refused_damages(folder, also_refusals):
+def refused_damages(folder):
     """Runs in a process of its own, since the fault to be feared is a crash."""
     path, refused = folder / "manifest.json", 0
-    manifest, expected = json.loads(path.read_text()), output_of(tunecli.load(folder)["conv"])
-    for entry in damages(manifest["kernels"]["conv"]):
-        path.write_text(json.dumps(manifest | {"kernels": {"conv": entry}}))
-        try:
-            np.testing.assert_array_equal(output_of(tunecli.load(folder)["conv"]), expected)
-        except (tunecli.InputError, *also_refusals):
-            refused += 1
+    manifest, rng = json.loads(path.read_text()), np.random.default_rng(0)
+    for name, kernel in dict(tunecli.load(folder)).items():
+        inputs = {t.name: rng.random(t.shape, "f") for t in kernel.signature.inputs}
+        expected = kernel.bind(**inputs)()
+        for damaged in damages(manifest | {"kernels": {name: manifest["kernels"][name]}}):
+            path.write_text(json.dumps(damaged))
+            try:
+                for opened in tunecli.load(folder).values():
+                    np.testing.assert_array_equal(opened.bind(**inputs)(), expected)
+            except tunecli.InputError:
+                refused += 1
     return refused
 
 
@@ -67,7 +55,7 @@ def test_no_damage_to_an_entry_gives_a_crash_or_a_wrong_output(age, exported, tm
     folder = shutil.copytree(exported if age == "new" else RELEASE / "kernels", tmp_path / "k")
     script = f"import sys; sys.modules['torch'] = None; sys.path[:0] = {sys.path}; import runpy\n"
     script += f"runpy.run_path({__file__!r}, run_name='__main__')"
-    done = subprocess.run([sys.executable, "-c", script, folder, age], capture_output=True)
+    done = subprocess.run([sys.executable, "-c", script, folder], capture_output=True)
     assert done.returncode == 0 and int(done.stdout) > 300, done.stderr.decode()
 
 
@@ -107,8 +95,4 @@ def test_a_second_batch_size_and_a_second_export_lose_nothing(exported, tmp_path
 
 
 if __name__ == "__main__":
-    # A released library holds no seal, and names a wrong tensor only when it is called.
-    later = (
-        (TypeError, ValueError, AttributeError, MemoryError) if sys.argv[2] == "released" else ()
-    )
-    print(refused_damages(Path(sys.argv[1]), later))
+    print(refused_damages(Path(sys.argv[1])))

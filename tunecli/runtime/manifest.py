@@ -10,7 +10,6 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -19,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from tunecli.core.errors import InputError
 from tunecli.core.outputs import MANIFEST, write_whole
 from tunecli.core.tensors import ITEM_BYTES, Signature
+from tunecli.runtime.unsealed import Disagreement, unsealed_signature
 
 EXPORT_VERSION = 2  # adds variable kernels; a folder without any stays at version 1
 MOST_THREADS = 1024
@@ -27,8 +27,6 @@ MODEL = "model"  # the `op` of a whole model
 Entry = dict[str, Any]
 
 _SEAL = b"\ntunecli seal: "  # the dynamic loader reads no further than the library's own end
-_ALIGNMENT = 64  # of every size that release 0.1 wrote for an x86 kernel
-_SPARE_FACTOR, _MOST_SPARE_BYTES = 32, 1 << 30
 
 _Bytes = Annotated[int, Field(ge=0, lt=1 << 40)]
 
@@ -165,37 +163,15 @@ def checked_signature(folder: Path, name: str, entry: Entry) -> Signature:
         raise InputError(f"{path}, the kernel {name!r}, is missing or damaged: export it again")
     _, sealed, seal = library.rpartition(_SEAL)
     if not sealed:
-        return _unsealed_signature(folder, name, entry)
+        try:
+            return unsealed_signature(library, entry)
+        except Disagreement as fault:
+            raise damaged(folder, name, str(fault)) from None
     facts = _sealed_facts(entry)
     for key, value in json.loads(seal).items():
         if facts.get(key) != value:
             raise damaged(folder, name, f"its {key} is not that of {entry['file']}")
     return Signature.from_json(entry["signature"])
-
-
-def _unsealed_signature(folder: Path, name: str, entry: Entry) -> Signature:
-    """Of a library from release 0.1, which checks its tensors but not the sizes of its memory.
-
-    Its offsets are compiled in, so more memory does no harm, and pages that are never touched
-    cost nothing. On x86 it gets enough to spare that a lost digit cannot make it write outside.
-    """
-    try:
-        signature = Signature.from_json(entry["signature"])
-    except (TypeError, KeyError) as error:
-        raise damaged(folder, name, f"signature: {error}") from None
-    if signature.freed:
-        raise damaged(folder, name, f"its signature is not that of {entry['file']}")
-    if not entry["file"].startswith(f"{entry['key']}-"):
-        raise damaged(folder, name, f"its key is not that of {entry['file']}")
-    if entry["machine"]["target"] != "x86" or not signature.managed:
-        return signature
-    tensor_bytes = sum(tensor.nbytes for tensor in signature.inputs + signature.outputs)
-    sizes = {}
-    for key in "packed_bytes", "shared_bytes", "thread_bytes":
-        if (size := entry["signature"][key]) % _ALIGNMENT:
-            raise damaged(folder, name, f"signature.{key} is not a multiple of {_ALIGNMENT}")
-        sizes[key] = size + min(_SPARE_FACTOR * (size + tensor_bytes), _MOST_SPARE_BYTES)
-    return replace(signature, **sizes)
 
 
 def computation(entry: Entry) -> tuple[str, str]:
