@@ -1,13 +1,15 @@
 """Test inputs, their float64 reference, and how far an output is from it."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tunecli.core.tensors import is_integer, numpy_dtype
 from tunecli.ops.base import Arrays, Op, Picks, widened
+from tunecli.ops.formula_doubts import CUTTING
 
 # Signed inputs show wrong indexing, which may hit few outputs: all are compared if that is
 # affordable. Inputs with a mean show rounding, for which a sample does as well as the whole.
@@ -17,6 +19,7 @@ _SAMPLE_FLOPS = 2e9
 _FEW = 64
 _CHUNK = 1 << 16  # elements compared at a time, so that the differences stay in cache
 _PEAK_FACTOR = 10  # one element may be this many tolerances off, relative to the largest
+_NUDGE, _NUDGES = 2.0**-30, 4
 
 
 class Expected:
@@ -36,6 +39,12 @@ class Expected:
             finite = finite[np.isfinite(finite)]
         self.norm = math.sqrt(float(np.einsum("i,i", finite, finite, dtype=np.float64)))
         self.peak = max(float(finite.max(initial=0)), -float(finite.min(initial=0)))
+
+    @property
+    def may_be_remnant(self) -> bool:
+        """Whether the values are few, or mostly next to zero, as when a ReLU cuts most off."""
+        large = np.count_nonzero(np.abs(self.values) > self.peak / 100)
+        return self.values.size < _FEW or large < self.values.size / 4
 
     def error(self, out: np.ndarray) -> float:
         """The least tolerance that `out` meets: infinite where an element is wrongly not finite."""
@@ -108,15 +117,60 @@ def make_cases(op: Op, seed: int = 0) -> list[Case]:
 
 def expect(op: Op, inputs: Arrays, rng: np.random.Generator, flops: float) -> list[Expected]:
     """The reference: whole if that takes at most `flops`, else sampled if the operator can be."""
+    unused_rng = copy.deepcopy(rng)  # with it, a sampled reference picks the same outputs again
+    picks, results = _reference(op, inputs, rng, flops)
+    pairs = zip(results, op.outputs(), strict=True)
+    expected = [Expected(_stored(values, tensor.dtype), picks) for values, tensor in pairs]
+    first = expected[0]
+    if _cuts_off(op) and first.may_be_remnant:
+
+        def again(others: Arrays) -> np.ndarray:
+            return _reference(op, others, copy.deepcopy(unused_rng), flops)[1][0]
+
+        sizes = _sizes_of_terms(again, inputs, results[0])
+        first.norm = max(first.norm, float(np.linalg.norm(sizes)))
+        first.peak = max(first.peak, float(sizes.max(initial=0)))
+    return expected
+
+
+def _cuts_off(op: Op) -> bool:
+    kinds = {part.kind for formula in op.formulas() for part in formula.parts}
+    return bool(kinds & CUTTING) and not is_integer(op.outputs()[0].dtype)
+
+
+def _reference(
+    op: Op, inputs: Arrays, rng: np.random.Generator, flops: float
+) -> tuple[Picks | None, Sequence[np.ndarray]]:
     first = op.outputs()[0]
     if op.flops() > flops or first.nbytes > _WHOLE_OUTPUT_BYTES:
         share = _WHOLE_OUTPUT_BYTES / 16 / first.nbytes
         if sample := op.sample_reference(
             inputs, rng, min(flops, _SAMPLE_FLOPS, op.flops() * share)
         ):
-            return [Expected(_stored(sample[1], first.dtype), sample[0])]
-    results = zip(op.reference(widened(inputs)), op.outputs(), strict=True)
-    return [Expected(_stored(values, tensor.dtype)) for values, tensor in results]
+            return sample[0], [sample[1]]
+    return None, op.reference(widened(inputs))
+
+
+def _sizes_of_terms(
+    reference: Callable[[Arrays], np.ndarray], inputs: Arrays, values: np.ndarray
+) -> np.ndarray:
+    """For each output, the size of the terms that it is made of. 0 where a ReLU has cut it off.
+
+    A sum rounds relative to its terms, however little of it a ReLU leaves. Their size shows in
+    how far the output moves when every input is nudged at random. A jump, as of floor(x), lies on
+    one side only, so the lesser of two opposite moves counts.
+    """
+    rng, squares, wide = np.random.default_rng(0), np.zeros(values.shape), widened(inputs)
+    for _ in range(_NUDGES):
+        nudges = {name: a * rng.uniform(-_NUDGE, _NUDGE, a.shape) for name, a in wide.items()}
+        moved = [
+            reference({name: a + sign * nudges[name] for name, a in wide.items()})
+            for sign in (1, -1)
+        ]
+        with np.errstate(invalid="ignore"):
+            lesser = np.ma.filled(np.minimum(*(abs(each - values) for each in moved)), 0)
+        squares += np.square(np.nan_to_num(lesser, posinf=0) / _NUDGE)
+    return np.sqrt(squares / _NUDGES).reshape(-1)
 
 
 def _stored(values: np.ndarray, dtype: str) -> np.ndarray:

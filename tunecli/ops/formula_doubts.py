@@ -14,6 +14,9 @@ from tunecli.ops.formula_functions import FUNCTIONS, OPERATIONS
 
 # For each operation with a jump or a pole, the operand that has it.
 FRAGILE = {"floor": 0, "ceil": 0, "round": 0, "log": 0, "sqrt": 0, "pow": 0, "/": 1}
+# These may leave nothing of most values, and only a little of the others.
+CUTTING = {"relu", "relu6", "leaky_relu", "min", "max", "clip", "hardsigmoid", "hardswish"}
+CUTTING |= {"gelu", "gelu_tanh", "silu", "mish"}
 _NUDGE = 5e-5  # of an operand's usual size: more than any kernel's rounding moves it
 _STEEPEST = 6  # a result that magnifies the nudge by more than this is left open
 _SAMPLE = 4096
