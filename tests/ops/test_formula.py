@@ -25,6 +25,7 @@ EDGES = [0, 1, 2, 3, 0.5, 2.5, 6, 88.7, 87.3, 1e-40, 3.4e38, 2**24 - 1, 7.729179
         ("a-(b-c)+(d*e)", "a - (b - c) + d * e"),
         ("a/(b*c) * -(d+1) - -2", "a / (b * c) * -(d + 1) - -2"),
         (" CLIP(x,\n -inf, 1e999)", "clip(x, -inf, inf)"),
+        ("\N{MINUS SIGN}x · 2 \N{EN DASH} x × x ÷ 3", "-x * 2 - x * x / 3"),
         ("--x ** 2 + 1e-05", "-(-pow(x, 2)) + 1e-05"),
     ],
 )
@@ -45,11 +46,13 @@ def test_a_formula_has_one_text(text, canonical):
         ("x > 0", "not allowed"),
         ("elu(x, alpha=1)", "plain arguments"),
         ("'x'", "not allowed"),
+        ("x ^ 2", r"x \*\* 2"),
+        ("x * 0,5", "0.5"),
         ("x # + 1", "comment"),
         ("x" + " + x" * 5000, "at most"),
         ("-" * 50_000 + "x", "at most"),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_what_is_no_formula_is_refused(text, message):
     with pytest.raises(FormulaError, match=message):

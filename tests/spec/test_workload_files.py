@@ -144,6 +144,8 @@ def test_a_name_stays_as_typed(load, name):
         (CLEAN, "patience: 9", ":1: patience: 9: is a setting"),
         ("  - name", "    name", ":1: workloads: .* start each workload with '- '"),
         (CLEAN, "{op: conv2d, kernel: (3, 3)}", r":1: '3\)': .* write a list as \[3, 3\]"),
+        (CLEAN, "{op: conv2d, epilogue: clip(x, 0, 1)}", ":1: '0': .* quote the formula"),
+        (CLEAN, "{op: conv2d, epilogue: max(x, residual)}", ":1: .* quote the formula"),
         (CLEAN, "conv3d", ":1: .* expected `workloads:`"),
         (CLEAN, "# nothing", ": holds no workloads"),
         (CLEAN, CHAIN + "    strid: 2", ":9: strid: 2: unknown key for conv2d in layer 1.*stride"),

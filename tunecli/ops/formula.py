@@ -23,6 +23,8 @@ _LONGEST_TEXT = 100_000
 
 _BINDING = {"+": 1, "-": 1, "*": 2, "/": 2, "negative": 3}
 _SYMBOLS = {ast.Add: "+", ast.Sub: "-", ast.Mult: "*", ast.Div: "/", ast.Pow: "pow"}
+# As pasted from a paper or a word processor.
+_TYPESET = str.maketrans("\N{MINUS SIGN}\N{EN DASH}\N{MULTIPLICATION SIGN}·⋅÷", "--***/")
 _TOO_LARGE = f"a formula has at most {MAX_SIZE} operations, nested at most {MAX_DEPTH} deep"
 
 
@@ -221,7 +223,7 @@ def parse(text: str) -> Formula:
     """Reads the text as Python's grammar does, but never runs it."""
     if len(text) > _LONGEST_TEXT:
         raise FormulaError(_TOO_LARGE)
-    if not (line := " ".join(text.split())):
+    if not (line := " ".join(text.translate(_TYPESET).split())):
         raise FormulaError("the formula is empty")
     if "#" in line:
         raise FormulaError("a formula cannot hold a comment")
@@ -257,6 +259,10 @@ def _read(node: ast.expr, line: str, depth: int) -> Formula:
             return call("negative", operand)
         case ast.BinOp(left, operator, right) if type(operator) in _SYMBOLS:
             return call(_SYMBOLS[type(operator)], left, right)
+        case ast.BinOp(_, ast.BitXor(), _):
+            raise FormulaError("write a power as x ** 2, not with ^")
+        case ast.Tuple():
+            raise FormulaError("a comma only parts a function's arguments; write a number as 0.5")
         case ast.Call(ast.Name(name), operands, []):
             return call(name.lower(), *operands)
     part = ast.get_source_segment(line, node) or line

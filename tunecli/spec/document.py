@@ -128,6 +128,10 @@ class _Builder:
                     f"{place}: {key!r}: repeated key, first given at {section.places[key]}; "
                     "keep one, or start the next workload with '- '"
                 )
+            elif value is None and any(map(_is_cut_formula, section.typed.values())):
+                raise InputError(
+                    f"{place}: {key!r}: inside {{…}} a comma ends the value; quote the formula"
+                )
             elif value is None and re.fullmatch(r"\d+\)*", key):
                 raise InputError(
                     f"{place}: {key!r}: inside {{…}} a comma ends the value; write a list as [3, 3]"
@@ -139,6 +143,11 @@ class _Builder:
         for other in merged:
             section.fill(other, other)
         return section
+
+
+def _is_cut_formula(text: str) -> bool:
+    """As `clip(x` is. A tuple, such as `(3`, has no name before its parenthesis."""
+    return text.count("(") > text.count(")") and bool(re.search(r"\w\(", text))
 
 
 def _scalar(text: str) -> Any:
