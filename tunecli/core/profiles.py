@@ -7,6 +7,7 @@ it is a factor on the cycles that its template counts.
 from typing import NamedTuple
 
 PROFILE_VARIABLE = "TUNECLI_PROFILE"  # names a JSON file of the user's own constants
+MEASURED = "cycles_per_ms", "empty_launch", "swept_byte"  # the others are fitted
 
 
 class CpuProfile(NamedTuple):
@@ -60,6 +61,25 @@ class CpuProfile(NamedTuple):
     depthwise_streams: float = 0.03
     depthwise_full: float = 0  # for a multiply, once the registers are too few
     depthwise_plain: float = 0  # without prefetching
+    depthwise_long: float = 0.9  # more, for a long unrolled line. `Filter` takes taps in turns
+
+    # Long filters.
+    filter_sum: float = 1
+    filter_copy: float = 1  # into a block, and out of it
+    filter_block: float = 1  # its traffic through the caches
+    filter_planes: float = 0.6  # the tensors' traffic, with the channels first
+    filter_pixels: float = 0.9  # with the channels last
+
+    # Convolution with the width across the lanes, and overlap-add.
+    planar_step: float = 1
+    planar_load: float = 0.55
+    planar_unhidden: float = 0.3  # of the shorter of loads and multiplies
+    planar_gather: float = 1.5  # for a load that is also stored
+    planar_sum: float = 1.5
+    planar_tile: float = 20
+    planar_strip: float = 30
+    planar_skips: float = 1  # for lines that a stride hides from the hardware's prefetching
+    overlap_add: float = 1
 
     # Winograd's products.
     winograd_step: float = 1

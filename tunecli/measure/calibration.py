@@ -8,6 +8,7 @@ from operator import add
 from typing import Any
 
 from tunecli.core.machine import Cpu, Target
+from tunecli.core.profiles import MEASURED
 from tunecli.core.tensors import Signature, Tensor
 from tunecli.measure.timing import take_samples
 from tunecli.targets.backend import backend_for
@@ -23,7 +24,6 @@ _MOST_SWEPT_BYTES = 512 << 20
 _ROOF_MS = 25.0
 _LAUNCHES = 256
 _UNDISTURBED = 0.85  # of the cores' time, which a measurement must have had
-MEASURED = "cycles_per_ms", "empty_launch", "swept_byte"  # of a profile's constants
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,8 @@ from tunecli.core.errors import InputError, suggest
 from tunecli.core.files import cache_root
 from tunecli.core.gpu_profiles import GPU_PROFILE_VARIABLE, GpuProfile
 from tunecli.core.machine import Cpu, Target, usable_cores
-from tunecli.core.profiles import PROFILE_VARIABLE, CpuProfile
-from tunecli.measure.calibration import MEASURED, measure_constants
+from tunecli.core.profiles import MEASURED, PROFILE_VARIABLE, CpuProfile
+from tunecli.measure.calibration import measure_constants
 from tunecli.targets.backend import describe
 
 Profile = TypeVar("Profile", CpuProfile, GpuProfile)

@@ -105,7 +105,7 @@ class Depthwise(Algorithm):
                 price.depthwise_spill * spilled * multiplies / live
                 + price.depthwise_full * multiplies
             )
-        line *= 1 + 0.9 * (self.width.kernel > _LONGEST_SHORT)  # `Filter` takes taps in turns
+        line *= 1 + price.depthwise_long * (self.width.kernel > _LONGEST_SHORT)
         tile = lines * line + price.depthwise_row * self.rows * self.wide + price.depthwise_tile
         touched = lines * len(columns) + self.rows
         pitch = layer.x.spatial[-1] * ITEM_BYTES[layer.x.dtype]

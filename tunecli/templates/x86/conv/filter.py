@@ -69,7 +69,7 @@ class Filter(FilterPlan):
             f.store(packed, at, f.load(given, layer.w.at(k, group, c, tap), 1))
 
     def run(self, f: Function) -> None:
-        layer, cycles = self.layer, math.prod(self.tuned.grid) * self.tuned.item_cycles()
+        layer, cycles = self.layer, math.prod(self.tuned.grid) * sum(self.tuned.item_cycles())
         with f.parallel(f.pieces_for(cycles)), f.each(self.grid) as index:
             vector = index.pop(1 if self.planar else -1)
             image, *places, block = index

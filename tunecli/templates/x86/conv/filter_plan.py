@@ -158,7 +158,8 @@ class FilterPlan(Algorithm):
         each = max(self.rows * held / 2, (self.rows + 2 * held) / 2 + 1, costs.FMA_LATENCY * held)
         return comb.copies * (comb.count / held * (each + 0.5) + 1)
 
-    def item_cycles(self) -> float:
+    def item_cycles(self) -> tuple[float, float]:
+        """To sum one block, and to copy it in and out."""
         layer, w, planar = self.layer, self.width, self.planar
         lines = layer.in_channels * math.prod(map(taps_per_output, layer.windows[:-1]))
         if w.transposed:
@@ -173,24 +174,24 @@ class FilterPlan(Algorithm):
         written = layer.out_channels * (
             math.prod(self.spans) * (3.5 if planar else 1.5) + 80 * planar
         )
-        return sums + copied + written + 40
+        return sums, copied + written + 40
 
     def model(self) -> dict[str, float]:
-        layer, cpu = self.layer, self.cpu
+        layer, cpu, price = self.layer, self.cpu, self.cpu.profile
         items = ceil_div(math.prod(self.grid), cpu.threads)
         block = (self.block_vectors + layer.out_channels * self.sum_vectors) * cpu.vector_bytes
         moved = image_bytes(layer) / cpu.threads
         # Copying and summing take turns, so neither hides the other.
         memory = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
-        memory *= 0.6 if self.planar else 0.9
-        inner = costs.stream_cycles(cpu, items * block, block, block)
+        memory *= price.filter_planes if self.planar else price.filter_pixels
+        inner = price.filter_block * costs.stream_cycles(cpu, items * block, block, block)
         if not self.planar:  # a vector is part of a cache line, whose rest must wait for the next
             pixels, pitch = math.prod(self.held), layer.x.spatial[-1] * ITEM_BYTES[layer.x.dtype]
             misses = costs.crowding(pixels, pitch) / 2 + costs.past_l2(cpu, 4 * pixels * pitch)
-            inner += (
-                items * (pixels + math.prod(self.spans)) * misses * cpu.profile.crowded_load / 2
-            )
-        return costs.estimate(cpu, items * self.item_cycles(), 0, memory + inner) | {
+            inner += items * (pixels + math.prod(self.spans)) * misses * price.crowded_load / 2
+        summing, copying = self.item_cycles()
+        compute = items * (price.filter_sum * summing + price.filter_copy * copying)
+        return costs.estimate(cpu, compute, 0, memory + inner) | {
             "span": self.span,
             "block_in_l1": block / cpu.l1_bytes,
         }

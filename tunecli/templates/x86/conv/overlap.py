@@ -115,7 +115,9 @@ class Overlap(Algorithm):
         moved = (written + _product_bytes(self.product.layer)) / cpu.threads
         memory = costs.stream_cycles(cpu, moved, moved, moved * cpu.threads)
         items = math.prod(self.grid)
-        compute = self._adding_cycles() * ceil_div(items, cpu.threads) / items
+        compute = (
+            cpu.profile.overlap_add * self._adding_cycles() * ceil_div(items, cpu.threads) / items
+        )
         adding = costs.estimate(cpu, compute, memory)
         return found | {name: found[name] + value for name, value in adding.items()}
 

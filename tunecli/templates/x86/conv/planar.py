@@ -80,16 +80,22 @@ class Planar(Algorithm):
         space.knob("prefetch", [False, True])
 
     def model(self) -> dict[str, float]:
-        layer, cpu = self.layer, self.cpu
+        layer, cpu, price = self.layer, self.cpu, self.cpu.profile
         split = cpu.vector_bytes / costs.LINE_BYTES  # the share of loads that span two lines
         lines = math.prod(map(taps_per_output, layer.windows[:-1]))
         steps = lines * self.width.kernel * layer.in_channels
-        loads = steps * self.vectors * (self.stride * (0.55 + 0.55 * split) + self.stride - 1)
-        multiplies = steps * costs.step_cycles(self.rows, self.vectors, self.phases)
-        strip = self.row_tiles * (max(loads, multiplies) + 0.3 * min(loads, multiplies))
+        loads = (
+            steps * self.vectors * (self.stride * price.planar_load * (1 + split) + self.stride - 1)
+        )
+        multiplies = (
+            price.planar_step * steps * costs.step_cycles(self.rows, self.vectors, self.phases)
+        )
+        shorter, longer = sorted([loads, multiplies])
+        strip = self.row_tiles * (longer + price.planar_unhidden * shorter)
         if self.gathers:
-            strip = 1.5 * loads + self.row_tiles * multiplies
-        strip += self.row_tiles * (1.5 * self.rows * self.vectors * self.phases**2 + 20) + 30
+            strip = price.planar_gather * loads + self.row_tiles * multiplies
+        sums = self.rows * self.vectors * self.phases**2
+        strip += self.row_tiles * (price.planar_sum * sums + price.planar_tile) + price.planar_strip
         strips = busiest(math.prod(self.grid), cpu.threads)
         moved, weights = image_bytes(layer) / cpu.threads, 4 * layer.weights / layer.groups
         gathered = self.steps * self.vectors * cpu.vector_bytes
@@ -98,7 +104,7 @@ class Planar(Algorithm):
         memory += costs.stream_cycles(cpu, strips * self.row_tiles * gathered, gathered, gathered)
         # With a stride, lines are skipped, and the hardware foresees that for only a few planes.
         unforeseen = self.stride > 1 and layer.in_channels > _MOST_STREAMS
-        return costs.estimate(cpu, strips * strip, memory, unforeseen * images)
+        return costs.estimate(cpu, strips * strip, memory, price.planar_skips * unforeseen * images)
 
     def reserve(self, frame: Frame) -> None:
         super().reserve(frame)
