@@ -22,6 +22,7 @@ KERNELS = {
     "dilated groups": (AUDIO, "cuda.winograd", {"tile0": 5, "piece0": 5}),
     "transposed": (UP, "cuda.winograd", {"tile0": 1, "tile1": 4, "piece1": 2}),
     "on tensor cores": (VOLUME, "cuda.winograd_halves", {"tile0": 1, "tile1": 2, "tile2": 6}),
+    "fused": (IMAGE, "cuda.winograd_fused", {"tile": 5, "groups": 1}),
     "halves": (SMALL, "cuda.halves", {}),
     "rounded": (SMALL | {"tolerance": 1e-3}, "cuda.rounded", {}),
 }
@@ -43,6 +44,7 @@ def test_hard_inputs_and_weights(device, kernel):
     ("name", "pattern", "replacement"),
     [
         ("winograd", r"(repair_\d+\([^;]*?\{)", r"\1 return;"),
+        ("fused", r"(repair_\d+\([^;]*?\{)", r"\1 return;"),
         ("rounded", r"(?s)(.*product_\d+\([^;]*?\{)", r"\1 return;"),
     ],
 )

@@ -18,6 +18,7 @@ from tunecli.templates.cuda.emit.frame import Frame
 
 LAYER = {"op": "conv3d", "layout": "NDHWC", "input": [1, 8, 28, 28, 128], "out_channels": 128}
 LAYER |= {"kernel": 3, "padding": 1, "bias": True}
+WAN = {"input": [1, 6, 480, 832, 96], "out_channels": 96, "padding": [0, 1, 1]}
 
 
 def compiled(arch, template, knobs=None, **keys):
@@ -35,6 +36,8 @@ def compiled(arch, template, knobs=None, **keys):
         ("sm_90", "cuda.halves", {}, [r"HGMMA\S*TF32", r"HGMMA\S*BF16", "UBLKCP"]),
         ("sm_80", "cuda.halves", {}, [r"HMMA\S*TF32", r"HMMA\S*BF16", "LDSM"]),
         ("sm_90", "cuda.winograd_halves", {}, [r"HGMMA\.64x\d+x16\.F32 ", r"STG\.E\.128"]),
+        ("sm_90", "cuda.winograd_fused", WAN, [r"HGMMA\.64x96x16\.F32 ", "UBLKCP", r"LDS\.128"]),
+        ("sm_80", "cuda.winograd_fused", {}, [r"HMMA\.16816\.F32 ", r"LDGSTS\.E\S*\.128"]),
         ("sm_80", "cuda.mma", {"dtype": "float16"}, [r"HMMA\.16816\.F32 ", "LDSM"]),
         ("sm_120", "cuda.mma", {"dtype": "bfloat16"}, [r"HMMA\.16816\.F32\.BF16"]),
         ("sm_90", "cuda.wgmma", {"dtype": "float16"}, [r"HGMMA\.64x\d+x16\.F32 ", r"STG\.E\.128"]),

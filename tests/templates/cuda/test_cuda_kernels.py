@@ -59,6 +59,28 @@ def test_winograd_with_any_stride_dilation_and_tile(device, seed):
     assert_right(device.call(cuda_checks.outcomes, keys, names, 1, seed))
 
 
+LINE = {"op": "conv1d", "input": [2, 37, 18], "layout": "NWC", "groups": 2}
+VOLUME = {"op": "conv3d", "input": [1, 9, 3, 4, 11], "layout": "NCDHW", "residual": True}
+
+
+@pytest.mark.parametrize(
+    ("keys", "knobs"),
+    [
+        (LINE | {"kernel": 7, "dilation": 3, "out_channels": 16}, {"tile": 3, "piece": 4}),
+        ({"input": [3, 9, 10, 24]}, {"tile": 4, "groups": 1, "overlap": True, "split": 2}),
+        (CONV | STRIDED, {"piece": 0, "relay": False, "overlap": False}),
+        (UP | {"stride": [2, 1]}, {"piece": 3, "overlap": False}),
+        (VOLUME | {"padding": [0, 1, 2], "stride": [1, 1, 2], "kernel": [3, 2, 4]}, {"tile": 3}),
+    ],
+)
+def test_winograd_fused_into_the_product(device, keys, knobs):
+    if not device.call(cuda_checks.applies, CONV | LOOSE, "cuda.rounded"):  # before sm_90
+        knobs = knobs | {"overlap": False}
+    assert (
+        device.call(cuda_checks.outcome, CONV | keys, "cuda.winograd_fused", knobs).status == "ok"
+    )
+
+
 @pytest.mark.parametrize("workload", EDGE_CASES, ids=lambda workload: workload.name)
 def test_edge_cases(device, workload):
     if device.emulated and (workload.op.flops() > 4e7 or workload.op.moved_bytes() > 2e6):
@@ -123,6 +145,7 @@ def test_a_chains_layer_ignores_the_other_algorithms_knobs(device, algorithm):
     [
         (CONV, "cuda.winograd", {"tile0": 4, "tile1": 3, "input_width": 8, "output_width": 8}),
         (UP, "cuda.winograd", {"tile0": 2, "piece0": 2, "tile1": 3, "piece1": 3}),
+        (CONV, "cuda.winograd_fused", {"tile": 3}),
         (UP, "cuda.gemm", {}),
         (UP, "cuda.halves", {}),
         (CONV | LOOSE, "cuda.rounded", {}),

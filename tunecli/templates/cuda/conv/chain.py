@@ -18,6 +18,7 @@ from tunecli.templates.cuda.product.gemm import Gemm
 from tunecli.templates.cuda.product.halves import Halved
 from tunecli.templates.cuda.product.rounded import Rounded
 from tunecli.templates.cuda.product.tensor import Mma, Wgmma
+from tunecli.templates.cuda.winograd.fused import FusedWinograd
 from tunecli.templates.cuda.winograd.template import HalvedWinograd, Winograd
 
 _METHODS = {
@@ -31,6 +32,7 @@ _METHODS = {
         Depthwise(),
         Winograd(),
         HalvedWinograd(),
+        FusedWinograd(),
     )
 }
 

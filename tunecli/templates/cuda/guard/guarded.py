@@ -5,6 +5,7 @@
     beside the output transform:    judge the outputs, and list those that are not trusted
     in a launch of its own:         repair them
 
+Where the transforms are fused into the product, the survey and the judge run alone.
 The fast kernel always runs, as the host does not wait for the verdicts.
 """
 

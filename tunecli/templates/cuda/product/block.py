@@ -37,8 +37,11 @@ class Product(Plan):
     def emit(self, frame: Frame, packed: str, resident: int) -> None:
         """`packed` is the region that holds the weights' tiles."""
         with self.launch(frame, self.blocks, resident) as (k, written):
-            block = Block(self, k, written, k.block_index)
+            block = self.block(k, written, k.block_index)
             block.emit(block.fetcher(k.memory(packed)))
+
+    def block(self, k: Launch, written: Layer, index: Expr) -> "Block":
+        return Block(self, k, written, index)
 
     @contextmanager
     def launch(self, frame: Frame, blocks: int, resident: int) -> Iterator[tuple[Launch, Layer]]:
@@ -117,14 +120,13 @@ class Block:
         e.drain(k, sums)
         self.finish(sums)
 
+    def input_rows(self, thread: Expr) -> InputRows:
+        return InputRows(self, thread)
+
     def fetcher(self, weights: Memory) -> Fetch:
         """Of the layer's input, and of its packed weights."""
-        p, k, vector, rows = (
-            self.product,
-            self.k,
-            widest(weights.dtype),
-            InputRows(self, self.k.thread),
-        )
+        p, k, vector = self.product, self.k, widest(weights.dtype)
+        rows = self.input_rows(k.thread)
 
         def fetch(step: Expr, stage: Memory) -> None:
             rows.fetch(step, stage)
@@ -144,12 +146,13 @@ class Block:
             self._finish_staged(sums)
             return
         run = self.product.engine.run
-        for _, row, column, values in self._results(sums):
+        for _, row, column, values in self.results(sums):
             with self._output(row) as at:
                 column = self.first_column + column
                 finish(self.k, self.written, at, self.group, column, values, run)
 
-    def _results(self, sums: Memory) -> Iterator[tuple[Expr, Expr, Expr, Memory]]:
+    def results(self, sums: Memory) -> Iterator[tuple[Expr, Expr, Expr, Memory]]:
+        """The engine's, with the weights' scale undone."""
         p, k = self.product, self.k
         if p.factors:  # before any store, which the compiler would not move these loads across
             for _, _, column, values in p.engine.results(k, sums):
@@ -180,7 +183,7 @@ class Block:
         p, k, e, y = self.product, self.k, self.product.engine, self.written.y
         tile = k.shared("float32")
         k.barrier()
-        for part, row, column, values in self._results(sums):
+        for part, row, column, values in self.results(sums):
             k.copy(tile + ((part * e.rows + row) * p.sums_pitch + column), values, e.run)
         k.barrier()
         width = widest(y.dtype) if y.channel == 1 else 4

@@ -26,9 +26,28 @@ class Engine(ABC):
         return 0
 
     @property
+    def overlaps(self) -> bool:
+        """Whether its threads go on while the tensor cores multiply."""
+        return self.in_flight > 0
+
+    @property
     def run(self) -> int:
         """The neighbouring columns that a thread holds."""
         return 4
+
+    @property
+    def planes(self) -> int:
+        """The positions of the input that a row stands for."""
+        return 1
+
+    @property
+    def outputs(self) -> int:
+        """And those of the output."""
+        return 1
+
+    def halo(self, shifts: range) -> int:
+        """The rows that an input tile has beyond the block's own."""
+        return shifts[-1]
 
     @property
     @abstractmethod
@@ -55,7 +74,7 @@ class Engine(ABC):
 
     def tile_sizes(self, shifts: range) -> tuple[int, int]:
         """Of a stage's inputs and its weights, in elements."""
-        inputs = (self.rows + round_up(shifts[-1], 8)) * self.pitch
+        inputs = self.planes * (self.rows + round_up(self.halo(shifts), 8)) * self.pitch
         return inputs, len(shifts) * self.depth * self.columns
 
     def write_weight(self, k: Launch, tile: Memory, shift: Expr, place: Expr, value: Expr) -> None:

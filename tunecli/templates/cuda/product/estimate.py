@@ -72,8 +72,8 @@ def _lockstep_cycles(p: Plan, gpu: Gpu, steps: float, memory: float) -> float:
 
     # One step. Strided channels cost a 32-byte sector for each element.
     sector = 1 if layer.x.channel == 1 else 32 // item
-    input_bytes, weight_bytes = p.input_rows * e.depth * item, p.weight_tile * item
-    copies = p.passes + weight_bytes / 16 / e.threads
+    input_bytes, weight_bytes = e.planes * p.input_rows * e.depth * item, p.weight_tile * item
+    copies = e.planes * p.passes + weight_bytes / 16 / e.threads
     overhead = costs.product_step_instructions + costs.product_copy_instructions * copies
     shared += (input_bytes * max(sector, 4 / p.shape.vector / item * 2) + weight_bytes) / 128
     fetched = input_bytes * sector**0.5 + weight_bytes
@@ -92,7 +92,7 @@ def _lockstep_cycles(p: Plan, gpu: Gpu, steps: float, memory: float) -> float:
     alone = cost.overlapped(gpu, lone, arithmetic * e.in_flight, arrival)
 
     # Before and after the steps.
-    sums = e.rows * e.columns * e.slices / e.threads
+    sums = e.rows * e.columns * e.slices * e.outputs / e.threads
     ends = costs.product_row_instructions * (1 + p.passes * any(a.padded for a in p.shape.walks))
     ends += sums * (
         costs.product_finish_instructions + costs.product_staged_instructions * p.staged

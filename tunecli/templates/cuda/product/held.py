@@ -10,7 +10,7 @@ length of the sum. So each step starts from zero, and ends with its largest term
 """
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,9 @@ from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 
 LINE = 32  # words that a column has in a line of weights: 128 bytes, which is what wgmma swizzles
 _MOST_COLUMNS = 192  # a thread holds two sums for every other one
+
+Shares = Sequence[float]  # of a step's sums, that each of a row's outputs gets
+_WHOLE = (1.0,)
 
 
 class Term(NamedTuple):
@@ -75,10 +78,11 @@ class HeldRows(Engine):
     @property
     def registers(self) -> int:
         operands = (16 * self.lines + 8) * self.overlap + max(16 * self.lines, self.depth // 2)
-        return operands + (self.columns if self.relay else self.columns // 2 + 24)
+        return operands + self.outputs * self.count + (self.count if self.relay else 24)
 
     @property
-    def _count(self) -> int:
+    def count(self) -> int:
+        """A thread's sums, for each of a row's outputs."""
         return self.columns // 2
 
     def cycles(self, gpu: Gpu) -> tuple[float, float]:
@@ -109,14 +113,14 @@ class HeldRows(Engine):
     def start(self, k: Launch) -> Memory:
         for term in self.terms if self.relay else ():
             k.frame.prelude[ptx.wgmma_from_registers(term.dtype, self.columns)] = None
-        sums = k.zeros(2 * self._count + 2)
+        sums = k.zeros((self.outputs + 1) * self.count + 2)
         if self.relay:
             self._pin(k, sums)
         return sums
 
     def _pin(self, k: Launch, sums: Memory) -> None:
-        with k.unrolled(self._count) as i:
-            k.invoke("pin", sums + (self._count + i))
+        with k.unrolled(self.count) as i:
+            k.invoke("pin", self._step_sums(sums) + i)
 
     def _seat(self, k: Launch) -> tuple[Expr, Expr]:
         """The first of the thread's rows, and its place among the four lanes that share them."""
@@ -130,29 +134,53 @@ class HeldRows(Engine):
             k.copy(values + 8 * i, first + LINE * i, 8)
         return values
 
+    def own_inputs(self, k: Launch, inputs: Memory) -> Memory:
+        """Where the thread's first row begins. Its second is eight rows further on."""
+        first_row, lane = self._seat(k)
+        return inputs + k.let(first_row * self.pitch + 8 * lane, "inputs")
+
+    def operands(
+        self, k: Launch, values: Callable[[Expr], Memory], weights: Memory
+    ) -> tuple[Memory, Memory]:
+        """From the `values` of each of the two rows: their words, and their sums' factors."""
+        words, factors = k.array("uint32", 16 * self.lines, name="words"), k.floats(2, "factors")
+        header = weights + 8 * k.mod(k.thread, 4)
+        with k.unrolled(2) as row:
+            k.write(factors, row, self.convert(k, values(row), row, words + row, header))
+        return words, factors
+
+    def lines_of(self, weights: Memory, tap: Expr) -> Memory:
+        return weights + (self.header + tap * self.lines * self.columns * LINE)
+
     def multiply(
         self, k: Launch, sums: Memory, inputs: Memory, weights: Memory, shifts: range
     ) -> None:
-        first_row, lane = self._seat(k)
-        inputs += k.let(first_row * self.pitch + 8 * lane, "inputs")
-        count = 16 * self.lines
+        inputs = self.own_inputs(k, inputs)
         with k.unrolled(len(shifts)) as t:
-            words, factors = k.array("uint32", count, name="words"), k.floats(2, "factors")
-            with k.unrolled(2) as row:
-                own = self.own_values(k, inputs + (t * shifts.step + 8 * row) * self.pitch)
-                k.write(factors, row, self.convert(k, own, row, words + row, weights + 8 * lane))
-            lines = weights + (self.header + t * self.lines * self.columns * LINE)
-            multiply = self._multiply_by_groups if self.relay else self._multiply_by_warps
-            multiply(k, sums, words, factors, lines)
 
-    def _multiply_by_groups(
+            def values(row: Expr) -> Memory:
+                return self.own_values(k, inputs + (t * shifts.step + 8 * row) * self.pitch)
+
+            words, factors = self.operands(k, values, weights)
+            if not self.relay:
+                self.multiply_by_warps(k, sums, words, factors, self.lines_of(weights, t))
+                return
+            if self.overlap:
+                k.invoke("keep_order")
+                self.add_step(k, sums)
+            self.start_step(k, sums, words, factors, self.lines_of(weights, t))
+            if not self.overlap:
+                self.add_step(k, sums)
+
+    def _step_sums(self, sums: Memory) -> Memory:
+        return sums + self.outputs * self.count
+
+    def start_step(
         self, k: Launch, sums: Memory, words: Memory, factors: Memory, lines: Memory
     ) -> None:
-        step_sums, step_factors = sums + self._count, sums + 2 * self._count
-        count = 16 * self.lines
-        if self.overlap:
-            k.invoke("keep_order")
-            self._add_step(k, sums)
+        """Four warps multiply, in the background until `add_step`."""
+        step_sums = self._step_sums(sums)
+        step_factors, count = step_sums + self.count, 16 * self.lines
         # The last step read its words until now.
         read = k.array("uint32", count, name="read")
         with k.unrolled(count) as i:
@@ -167,11 +195,15 @@ class HeldRows(Engine):
             operands = read + 4 * term.inputs, lines, b_on, int(n > 0)
             k.invoke(f"wgmma_held_{term.dtype}<{self.columns}>", step_sums, *operands)
         k.invoke("commit_products")
-        if not self.overlap:
-            self._add_step(k, sums)
 
-    def _multiply_by_warps(
-        self, k: Launch, sums: Memory, words: Memory, factors: Memory, lines: Memory
+    def multiply_by_warps(
+        self,
+        k: Launch,
+        sums: Memory,
+        words: Memory,
+        factors: Memory,
+        lines: Memory,
+        shares: Shares = _WHOLE,
     ) -> None:
         """Sixteen columns at a time, which each warp loads for itself."""
         octet, upper, low = k.unravel(k.mod(k.thread, 32), [2, 2, 8])
@@ -185,28 +217,34 @@ class HeldRows(Engine):
                     operands = step_sums + 4 * pair, words + 4 * term.inputs, b + 2 * pair
                     k.invoke(f"mma_{term.dtype}", *operands)
             with k.unrolled(8) as i:
-                self._add(k, sums, 8 * sixteen + i, k.read(step_sums, i), factors)
+                self._add(k, sums, 8 * sixteen + i, k.read(step_sums, i), factors, shares)
 
-    def _add(self, k: Launch, sums: Memory, i: Expr, value: Expr, factors: Memory) -> None:
+    def _add(
+        self, k: Launch, sums: Memory, i: Expr, value: Expr, factors: Memory, shares: Shares
+    ) -> None:
         """The i-th of a step's sums, in the tensor cores' order."""
         sixteen, pair, row, odd = i // 8, i // 4 % 2, i // 2 % 2, i % 2
-        at = row * (self._count // 2) + 4 * sixteen + 2 * pair + odd
-        k.add_product(sums, at, value, k.read(factors, row))
+        at = row * (self.count // 2) + 4 * sixteen + 2 * pair + odd
+        for output, share in enumerate(shares):
+            if share:
+                factor = k.read(factors, row) * k.number(share)
+                k.add_product(sums, output * self.count + at, value, factor)
 
     def drain(self, k: Launch, sums: Memory) -> None:
         if self.overlap:
-            self._add_step(k, sums)
+            self.add_step(k, sums)
 
-    def _add_step(self, k: Launch, sums: Memory) -> None:
+    def add_step(self, k: Launch, sums: Memory, shares: Shares = _WHOLE) -> None:
         k.invoke("await_products<0>")
         self._pin(k, sums)
-        with k.unrolled(self._count) as i:
-            self._add(k, sums, i, k.read(sums, self._count + i), sums + 2 * self._count)
+        step_sums = self._step_sums(sums)
+        with k.unrolled(self.count) as i:
+            self._add(k, sums, i, k.read(step_sums, i), step_sums + self.count, shares)
 
     def results(self, k: Launch, sums: Memory) -> Iterator[tuple[Expr, Expr, Expr, Memory]]:
         first_row, lane = self._seat(k)
         with k.unrolled(2) as row, k.unrolled(self.columns // 16) as j:
-            own = sums + (row * (self._count // 2) + 4 * j)
+            own = sums + (row * (self.count // 2) + 4 * j)
             yield 0, first_row + 8 * row, 16 * j + 4 * lane, own
 
 

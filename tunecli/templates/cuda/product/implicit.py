@@ -28,6 +28,10 @@ from tunecli.templates.cuda.product.relay import RelayedProduct
 _SPLITS = (1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 32, 48, 64, 128)
 
 
+def splits_of(depth: int) -> list[int]:
+    return [n for n in _SPLITS if n == 1 or 32 * n <= depth]
+
+
 def constrain(space: Space, gpu: Gpu, product: Callable[[Config], Product]) -> None:
     space.require(
         "threads, registers and shared memory fit the GPU", lambda c: within_limits(product(c), gpu)
@@ -72,7 +76,7 @@ class Implicit(Method):
         in_place = [0] if vector * ITEM_BYTES[dtype] >= 4 else []  # the least that cp.async moves
         space.knob("repack", in_place + [n for n in (4, 8) if vector < n <= full])
         space.knob("through_l1", [False, True] if layer.taps > 1 else [False])
-        space.knob("split", [n for n in _SPLITS if n == 1 or 32 * n <= Shape.of(layer).depth])
+        space.knob("split", splits_of(Shape.of(layer).depth))
         space.knob("slide", [False, True] if self.can_slide(layer.windows[-1]) else [False])
         space.couple("split", "stages", "slide")
         space.also_start(slide=True)

@@ -1,6 +1,6 @@
 """Copying a block's inputs into shared memory, with zeros for the padding."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from tunecli.core.tensors import ITEM_BYTES
@@ -21,7 +21,7 @@ class InputRows:
         self.words = k.array(self.borders.dtype, p.passes, name="borders")
         self._locate()
 
-    def _own_rows(self) -> Iterator[tuple[Expr, Expr]]:
+    def own_rows(self) -> Iterator[tuple[Expr, Expr]]:
         """Emits a loop over the rows of the input tile that this thread loads."""
         p, k = self.product, self.k
         with k.unrolled(p.passes) as turn:
@@ -31,7 +31,7 @@ class InputRows:
         """Each row's offset at its first tap, and its borders."""
         k, block, x = self.k, self.block, self.product.layer.x
         pairs = list(zip(block.walks, block.phases, strict=True))
-        for turn, row in self._own_rows():
+        for turn, row in self.own_rows():
             flat = k.let(block.row_number(row), "row")
             if self.borders.bits:
                 n, *index = k.unravel(flat, block.row_extents)
@@ -58,7 +58,7 @@ class InputRows:
     def _fetch_span(self, number: Expr, span: int, stage: Memory) -> None:
         p, k, block, x = self.product, self.k, self.block, self.product.layer.x
         channels = p.layer.in_channels
-        own = k.mod(self.thread, p.lanes) * p.shape.vector
+        own = self._own_depth()
         if channels % span == 0:  # the whole block is at one tap
             tap = k.div(number, channels // span)
             channel = k.mod(number, channels // span) * span + own
@@ -71,11 +71,25 @@ class InputRows:
         moves = [u * axis.step for u, axis in zip(index, block.walks, strict=True)]
         source = k.memory(x.name) + k.let(x.at(0, 0, channel, moves), "shift")
         word = k.let(self.borders.tap(k, index), "tap_word")
-        copy = f"copy_async<{p.shape.vector * ITEM_BYTES[x.dtype]}, {str(p.through_l1).lower()}>"
-        for turn, row in self._own_rows():
-            inside = exists
-            if self.borders.bits:
-                inside = k.all(exists, self.borders.admits(k, k.read(self.words, turn) + word))
+
+        def inside(turn: Expr) -> Expr:
+            if not self.borders.bits:
+                return exists
+            return k.all(exists, self.borders.admits(k, k.read(self.words, turn) + word))
+
+        self.copy_rows(stage, source, index, inside)
+
+    def _own_depth(self) -> Expr:
+        return self.k.mod(self.thread, self.product.lanes) * self.product.shape.vector
+
+    def copy_rows(
+        self, to: Memory, source: Memory, taps: list[Expr], inside: Callable[[Expr], Expr]
+    ) -> None:
+        """The thread's vector of each of its rows, at these taps. Zeros unless it is `inside`."""
+        p, k = self.product, self.k
+        size = p.shape.vector * ITEM_BYTES[source.dtype]
+        copy = f"copy_async<{size}, {str(p.through_l1).lower()}>"
+        for turn, row in self.own_rows():
             with k.when(p.input_rows * p.lanes % p.fetchers == 0 or row < p.input_rows):
-                to = stage + p.engine.input_place(k, row, own)
-                k.invoke(copy, to, source + k.read(self.offsets, turn), inside)
+                place = p.engine.input_place(k, row, self._own_depth())
+                k.invoke(copy, to + place, source + k.read(self.offsets, turn), inside(turn))

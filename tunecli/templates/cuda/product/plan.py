@@ -64,7 +64,7 @@ class Plan:
         self.steps = ceil_div(self.all_steps, split)
         self.ahead = stages - 1 - engine.in_flight
         self.blocks = split * layer.groups * shape.phases * self.row_tiles * self.column_tiles
-        self.input_rows = engine.rows + shape.shifts[-1]
+        self.input_rows = engine.rows + engine.halo(shape.shifts)
         self.input_tile, self.weight_tile = engine.tile_sizes(shape.shifts)
         self.lanes = engine.depth // shape.vector  # threads that load one row of the inputs
         self.threads = self.fetchers = engine.threads  # of a block, and those that load
@@ -94,8 +94,13 @@ class Plan:
         return max(tiles * ITEM_BYTES[self.layer.x.dtype], sums)
 
     @property
+    def row_registers(self) -> int:
+        """For each of the passes, to say where its row lies."""
+        return 2
+
+    @property
     def registers(self) -> int:
-        return round_up(self.engine.registers + 3 * self.passes + 28, 8)
+        return round_up(self.engine.registers + (self.row_registers + 1) * self.passes + 28, 8)
 
     @property
     def fits_registers(self) -> bool:

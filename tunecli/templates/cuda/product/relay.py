@@ -15,17 +15,14 @@ from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.emit.frame import Frame, Launch
 from tunecli.templates.cuda.product.block import Block, Product
 from tunecli.templates.cuda.product.engine import Engine
-from tunecli.templates.cuda.product.input_rows import InputRows
 from tunecli.templates.cuda.product.plan import Shape
 from tunecli.templates.tir import Expr, Memory
 
 GROUP = 128  # threads that change their registers together
 _SIGNAL_BYTES = 8
 _LINE_BYTES = 128  # of a row, that the fetching lanes take at a time
-_FETCHING_REGISTERS = 56
-_MULTIPLYING_REGISTERS = {1: 255, 2: 224, 3: 152}  # what that leaves for so many other groups
-_MOST_PASSES = 17  # rows of a fetching thread
 _OWN_REGISTERS = 24  # of a multiplying thread, besides its engine's
+_FETCHERS_OWN_REGISTERS = 22  # of a fetching one, besides its rows'
 
 
 class _Turn:
@@ -57,6 +54,8 @@ class _Turn:
 class RelayedProduct(Product):
     """Its engine needs no barrier, and finishes from registers."""
 
+    fetching_registers = 56  # of each of the four warps' threads
+
     def __init__(self, layer: Layer, shape: Shape, engine: Engine, config: Config) -> None:
         super().__init__(layer, shape, engine, config)
         self.threads, self.fetchers = engine.threads + GROUP, GROUP
@@ -74,12 +73,15 @@ class RelayedProduct(Product):
 
     @property
     def _allowed_registers(self) -> int:
-        return _MULTIPLYING_REGISTERS[self.engine.threads // GROUP]
+        """What the fetching threads leave for each of the others."""
+        left = self.registers * self.threads - self.fetching_registers * GROUP
+        return min(255, left // self.engine.threads // 8 * 8)
 
     @property
     def fits_registers(self) -> bool:
-        fetching = self.passes <= _MOST_PASSES
-        return fetching and self.engine.registers + _OWN_REGISTERS <= self._allowed_registers
+        fetching = self.passes * self.row_registers + _FETCHERS_OWN_REGISTERS
+        multiplying = self.engine.registers + _OWN_REGISTERS
+        return fetching <= self.fetching_registers and multiplying <= self._allowed_registers
 
     def emit(self, frame: Frame, packed: str, resident: int) -> None:
         self.emit_if(frame, packed, lambda k: True)
@@ -103,12 +105,12 @@ class RelayedProduct(Product):
             if groups > 1 and multiplies:
                 k.invoke(f"grow_registers<{self._allowed_registers}>")
             elif groups > 1:
-                k.invoke(f"shrink_registers<{_FETCHING_REGISTERS}>")
+                k.invoke(f"shrink_registers<{self.fetching_registers}>")
             with k.strided(k.block_index, k.blocks, self.blocks) as index:
                 if multiplies:
-                    self._multiply(Block(self, k, written, index), turn)
+                    self._multiply(self.block(k, written, index), turn)
                 else:
-                    self._fetch(Block(self, k, written, index), turn, weights)
+                    self._fetch(self.block(k, written, index), turn, weights)
             if not multiplies:  # a thread must outlast its copies
                 k.invoke("commit_copies")
                 k.invoke("await_copies<0>")
@@ -116,7 +118,7 @@ class RelayedProduct(Product):
     def _fetch(self, block: Block, turn: _Turn, weights: Memory) -> None:
         k = block.k
         thread = k.mod(k.thread, GROUP)
-        rows = InputRows(block, thread)
+        rows = block.input_rows(thread)
         with k.rolled(block.count_steps(), "step") as own_step:
             step, full = k.let(block.first_step + own_step, "step"), turn.full(turn.number.value)
             k.invoke("await_signal", turn.free(turn.number.value), 1 - turn.lap.value)

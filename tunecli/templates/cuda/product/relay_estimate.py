@@ -20,10 +20,10 @@ def relayed_cycles(p: Plan, gpu: Gpu, steps: float, memory_cycles: float) -> flo
     groups, costs = e.threads / GROUP, gpu.profile
     arithmetic, shared = (taps * n for n in e.cycles(gpu))
     sector = 1 if p.layer.x.channel == 1 else 32 // item  # what a strided channel's load brings
-    fetched = (p.input_rows * e.depth * sector**0.5 + p.weight_tile) * item
-    copies = p.passes * e.depth / (p.lanes * p.shape.vector)
+    fetched = (e.planes * p.input_rows * e.depth * sector**0.5 + p.weight_tile) * item
+    copies = e.planes * p.passes * e.depth / (p.lanes * p.shape.vector)
     one_group = costs.relay_step_cycles + taps * e.instructions * costs.relay_instruction_cycles
-    if not e.in_flight:  # it does nothing while its products run
+    if not e.overlaps:  # it does nothing while its products run
         one_group += costs.relay_arithmetic * arithmetic / groups
     filling = max(1, p.stages - 1 - e.in_flight)
     step = _slowest(
@@ -38,7 +38,7 @@ def relayed_cycles(p: Plan, gpu: Gpu, steps: float, memory_cycles: float) -> flo
     tile = (
         steps * step
         + costs.relay_tile_cycles
-        + costs.relay_finish_cycles * e.rows * e.columns / GROUP
+        + costs.relay_finish_cycles * e.outputs * e.rows * e.columns / GROUP
     )
     return costs.relay_launch_cycles + _slowest(
         costs,

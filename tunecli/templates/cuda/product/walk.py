@@ -38,6 +38,8 @@ class Walk:
     @property
     def even(self) -> bool:
         """Whether all phases have the same number of taps."""
+        if not self.window.transposed:
+            return True
         return self.tap_pitch == self.phases and self.window.kernel % self.tap_pitch == 0
 
     @property

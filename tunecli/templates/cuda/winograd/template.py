@@ -6,7 +6,7 @@ from functools import cache
 from typing import ClassVar
 
 from tunecli.core.space import Config, Space
-from tunecli.ops.conv.layer import Layer, Window
+from tunecli.ops.conv.layer import Layer
 from tunecli.templates import bilinear
 from tunecli.templates.cuda.conv.method import Method, Task
 from tunecli.templates.cuda.emit import cost
@@ -18,17 +18,13 @@ from tunecli.templates.cuda.product.gemm import Gemm
 from tunecli.templates.cuda.product.implicit import Implicit, constrain, remembered
 from tunecli.templates.cuda.product.packing import pack
 from tunecli.templates.cuda.product.scaled import Gain, Scaled, ScaledHalves, pack_scaled
-from tunecli.templates.cuda.winograd.tiles import Tiled
+from tunecli.templates.cuda.winograd.tiles import Tiled, transformable
 from tunecli.templates.cuda.winograd.transforms import VECTOR, Transform
 from tunecli.templates.tir import Expr
 
 _WIDTHS = (4, 8, 16, 32, 64, 128)
 _LEAST_CHANNELS = 8
 _GUARD_PACKS = 8  # launches, that weigh the channels and pack the plain weights
-
-
-def _transformable(window: Window) -> bool:
-    return bilinear.supports(window) and bilinear.phase_taps(window) > 1 and window.out > 1
 
 
 def _tiling(layer: Layer, config: Config) -> tuple[tuple[int, int], ...]:
@@ -50,7 +46,7 @@ class Winograd(Method):
 
     def declines_layer(self, task: Task) -> str | None:
         layer = task.layer
-        if not any(map(_transformable, layer.windows)):
+        if not any(map(transformable, layer.windows)):
             return "no axis has a phase of two taps or more"
         if min(layer.in_channels, layer.out_channels) < _LEAST_CHANNELS:
             return f"its transforms do not pay under {_LEAST_CHANNELS} channels a group"
@@ -64,7 +60,7 @@ class Winograd(Method):
     @staticmethod
     def _least_tiling(layer: Layer) -> Config:
         """The one that rounds least: a tile of 2 on one axis, in the shortest pieces."""
-        d = max(d for d, window in enumerate(layer.windows) if _transformable(window))
+        d = max(d for d, window in enumerate(layer.windows) if transformable(window))
         return {f"tile{d}": 2, f"piece{d}": bilinear.piece_choices(layer.windows[d])[-1]}
 
     @staticmethod
@@ -74,7 +70,7 @@ class Winograd(Method):
     def layer_space(self, task: Task, tolerance: float) -> Space:
         layer, gpu, space = task.layer, task.gpu, Space()
         least = self._least_tiling(layer)
-        windows = {d: w for d, w in enumerate(layer.windows) if _transformable(w)}
+        windows = {d: w for d, w in enumerate(layer.windows) if transformable(w)}
         for d, window in windows.items():
             tiles = range(1, min(8, window.out) + 1)
             space.knob(f"tile{d}", tiles, least.get(f"tile{d}"))

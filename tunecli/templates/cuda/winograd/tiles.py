@@ -28,6 +28,10 @@ from tunecli.templates.cuda.winograd.transforms import VECTOR, Index, Transform
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel, round_up
 
 
+def transformable(window: Window) -> bool:
+    return bilinear.supports(window) and bilinear.phase_taps(window) > 1 and window.out > 1
+
+
 def _plain_axis(w: Window) -> Axis:
     """An axis that is not transformed, as far as the guard needs to know it."""
     if bilinear.supports(w):

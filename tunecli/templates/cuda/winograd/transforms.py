@@ -112,7 +112,7 @@ class Transform:
 
                 outs, ins = matrix.shape
                 given = [k.load(place(j), VECTOR) if d else read(index(j)) for j in range(ins)]
-                results = _apply(k, matrix, given)
+                results = transformed(k, matrix, given, VECTOR)
                 if last:
                     write(index, results)
                 else:
@@ -120,14 +120,16 @@ class Transform:
                         k.copy(place(j), results + j * VECTOR, VECTOR)
 
 
-def _apply(k: Launch, matrix: np.ndarray, given: Sequence[Memory]) -> Memory:
+def transformed(k: Launch, matrix: np.ndarray, given: Sequence[Memory], width: int) -> Memory:
+    """The matrix times these vectors of `width` values."""
+
     def scale_add(factor: float, value: Expr, total: Expr) -> Expr:
         return k.number(factor) * value if total is None else k.fma(k.number(factor), value, total)
 
-    results = k.floats(len(matrix) * VECTOR, "results")
-    with k.unrolled(VECTOR) as v:
+    results = k.floats(len(matrix) * width, "results")
+    with k.unrolled(width) as v:
         for j, value in enumerate(
             apply_matrix(matrix, [k.read(g, v) for g in given], k.let, scale_add)
         ):
-            k.write(results, j * VECTOR + v, k.number(0) if value is None else value)
+            k.write(results, j * width + v, k.number(0) if value is None else value)
     return results
