@@ -43,6 +43,12 @@ class Epilogue:
     def offset(self, n: Expr, group: Expr, channel: Expr, at: Sequence[Expr]) -> Expr:
         return self.layer.y.at(n, group, channel, at)
 
+    def prefetch(self, offset: Expr) -> None:
+        """The lines that `store` will need there."""
+        self.f.prefetch(self.y, offset, write=True)
+        if self._residual:
+            self.f.prefetch(self._residual, offset)
+
     def store(self, biased: Expr, offset: Expr, lanes: Lanes) -> None:
         f, values = self.f, {"x": biased}
         if self._residual:

@@ -213,19 +213,23 @@ class PairedDeformer(Deformer):
         samples, scales = f.memory("samples"), self._scales(f, tap)
         with f.loop(f.div(count + self.rows - 1, self.rows)) as band:
 
-            def row(r: Expr) -> Memory:
-                return samples + f.let((band * self.rows + r) * self.sample_pitch)
+            def row(r: Expr) -> pairing.Row:
+                start = samples + f.let((band * self.rows + r) * self.sample_pitch)
+                for vector in unrolled(f, self._pairing.vectors, pairing.UNROLLED):
+                    at = f.let(vector * self.width)
+                    yield vector, f.load(start, at, self.width), partial(f.store, start, at)
 
             rows = f.let(f.min(count - band * self.rows, self.rows))
             notes = self._notes(f, band)
-            self._pairing.balance(f, row, rows, lambda vector: vector * self.width, scales, notes)
+            self._pairing.balance(f, row, rows, scales, notes)
         super()._multiply(f, tap, count)
 
     def _sum(self, f: Function, tile: RegisterTile, operands: Operands, *place: Expr) -> None:
         tap, band, panel = place
         notes = self._notes(f, band)
         for paired in self._pairing.branches(f, notes):
-            pairing.add_steps(f, tile, self.depth, operands, paired)
+            with f.loop(self.depth // pairing.RUN, name="run") as run:
+                pairing.add_run(tile, lambda step: operands(run * pairing.RUN + step), paired)
         self._pairing.complete(f, tile, notes, self._scales(f, tap), panel * self.panel)
 
 

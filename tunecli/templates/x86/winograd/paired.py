@@ -1,18 +1,26 @@
-"""Winograd's convolution, with the inner product of `pairing.py` at each point."""
+"""Winograd's convolution, with the inner product of `pairing.py` at each point.
 
-from collections.abc import Iterator, Sequence
+A paired product loads nearly as much as a core can. So each point's rows are scaled into a strip,
+[row tile, run of steps, row, step], which the product reads from end to end.
+
+A *bare* plan transforms nothing, as for a pointwise layer. Its rows come straight from the input,
+and its sums go straight to the output.
+"""
+
 from functools import partial
 
 from tunecli.core.machine import Cpu
-from tunecli.ops.conv.layer import Layer
+from tunecli.ops.conv.layer import Layer, View
 from tunecli.templates.tir import Expr, Memory
 from tunecli.templates.x86.conv.algorithm import LayerTemplate, flattened
-from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.multiply import RegisterTile
+from tunecli.templates.x86.emit.epilogue import Epilogue
+from tunecli.templates.x86.emit.frame import Frame, Function, Range
+from tunecli.templates.x86.emit.multiply import Loader, RegisterTile, unrolled
 from tunecli.templates.x86.winograd import pairing
 from tunecli.templates.x86.winograd import space as winograd_space
-from tunecli.templates.x86.winograd.pairing import RUN, Pairing
-from tunecli.templates.x86.winograd.product import Operands, Product, Steps
+from tunecli.templates.x86.winograd.pairing import RUN, UNROLLED, Pairing, Row
+from tunecli.templates.x86.winograd.placement import TilePlacement
+from tunecli.templates.x86.winograd.product import Chunk, Product
 from tunecli.templates.x86.winograd.tiles import Winograd
 
 _LEAST_WEIGHTS = 32 * 128  # to pay for scaling a row
@@ -25,39 +33,127 @@ class _PairedProduct(Product):
         f, plan = self.f, self.plan
         self._scales = plan.scales(f, self._weight_of(point))
         with f.loop(self.row_tiles, name="row_tile") as row_tile:
-
-            def row(r: Expr) -> Memory:
-                slot = row_tile * plan.rows + r
-                return self.work + f.let(
-                    slot * plan.tile_size + (point + plan.shift) * plan.slot_size
-                )
-
-            notes = self._notes(row_tile)
-            plan.pairing.balance(f, row, plan.rows, plan.vector_at, self._scales, notes)
+            row = partial(self._row, point, row_tile)
+            plan.pairing.balance(f, row, plan.rows, self._scales, self._notes(row_tile))
         super().run(point, start, stop, restart)
+
+    def _row(self, point: Expr, row_tile: Expr, r: Expr) -> Row:
+        f, plan = self.f, self.plan
+        at = (row_tile * plan.rows + r) * plan.tile_size + (point + plan.shift) * plan.slot_size
+        start, strip = self.work + f.let(at), self._strip(row_tile) + r * RUN
+        for vector in unrolled(f, plan.pairing.vectors, UNROLLED):
+            place = start + f.let(plan.vector_at(vector))
+            if plan.fetches("weights"):
+                f.prefetch(place, plan.slot_size, level=2)  # the next point's
+            yield vector, f.load(place, 0, plan.lanes), partial(self._keep, strip, vector)
+
+    def _keep(self, strip: Memory, vector: Expr, x: Expr) -> None:
+        """The zeros after a term's last channel are overwritten by the next term's first."""
+        f, rows = self.f, self.plan.rows
+        first = strip + f.let(self._step(vector) * rows)
+        for lane in range(0, self.plan.lanes, RUN):
+            f.store(first, lane * rows, f.shuffle([x], range(lane, lane + RUN)))
+
+    def _strip(self, row_tile: Expr) -> Memory:
+        strips = self.f.memory(self.plan.region("strips"))
+        return strips + self.f.let(row_tile * self.plan.strip_size)
 
     def _notes(self, row_tile: Expr) -> Memory:
         notes = self.f.memory(self.plan.region("notes"))
         return notes + self.f.let(row_tile * self.plan.pairing.notes_size)
 
-    def _ways(self, row_tile: Expr) -> Iterator[Steps]:
-        for paired in self.plan.pairing.branches(self.f, self._notes(row_tile)):
-            yield partial(self._paired_steps, paired)
-
-    def _paired_steps(
-        self, paired: bool, count: Expr, tiles: Sequence[RegisterTile], operands: Operands
-    ) -> None:
-        pairing.add_steps(self.f, tiles[0], count, lambda step: operands(step)[0], paired)
-
-    def _complete(self, tile: RegisterTile, row_tile: Expr, column: Expr, chunk: Expr) -> None:
+    def _multiply(self, chunk: Chunk) -> None:
         f, plan = self.f, self.plan
-        with f.when(chunk >= plan.chunks - 1):
-            plan.pairing.complete(f, tile, self._notes(row_tile), self._scales, column)
+        with f.loop(self.row_tiles, name="row_tile") as row_tile:
+            tile, notes = self._new_tile(chunk), self._notes(row_tile)
+            self._begin(tile, row_tile, chunk)
+            for paired in plan.pairing.branches(f, notes):
+                self._add_runs(tile, self._strip(row_tile), chunk, paired)
+            for _ in self._carry([tile], [0], row_tile, chunk):
+                plan.pairing.complete(f, tile, notes, self._scales, chunk.column)
+                self._finish(tile, row_tile, chunk)
+
+    def _add_runs(self, tile: RegisterTile, strip: Memory, chunk: Chunk, paired: bool) -> None:
+        f, plan, lanes = self.f, self.plan, self.plan.lanes
+        first, last = (f.let(self._step((chunk.number + n) * plan.depth)) for n in (0, 1))
+        count = plan.depth * lanes
+        if plan.steps % count or plan.layer.in_channels % lanes:
+            count = f.let(f.min(last, plan.steps) - first)
+        unroll = plan.unroll if paired else 1
+
+        def operands(start: Expr, step: int) -> tuple[Loader, Loader]:
+            rows, weights = start * plan.rows + step, (start + step) * chunk.vectors * lanes
+            return (
+                lambda r: f.splat(f.read(strip, rows + r * RUN), lanes),
+                lambda j: f.load(chunk.panel, weights + j * lanes, lanes),
+            )
+
+        whole = plan.layer.in_channels % (RUN * unroll) == 0
+        for index, run in enumerate(unrolled(f, f.div(count, RUN), unroll, whole)):
+            if index % unroll == 0:
+                self._fetch(chunk, RUN * unroll)
+            pairing.add_run(tile, partial(operands, f.let(first + run * RUN)), paired)
+
+    def _begin(self, tile: RegisterTile, row_tile: Expr, chunk: Chunk) -> None:
+        """Before a tile's steps."""
+
+    def _finish(self, tile: RegisterTile, row_tile: Expr, chunk: Chunk) -> None:
+        self._store(tile, self._rows(chunk, row_tile), chunk)
+
+
+class _BareProduct(_PairedProduct):
+    def __init__(self, f: Function, plan: "Paired", row_tiles: Expr, first: Expr) -> None:
+        super().__init__(f, plan, row_tiles)
+        self._epilogue, self._places = Epilogue(f, plan.layer), f.memory(plan.region("places"))
+        with f.loop(row_tiles * plan.rows, name="slot") as slot:
+            # Slots past the last tile repeat it, and so store its outputs again.
+            n, *tile = f.unravel(f.let(f.min(first + slot, plan.tiles - 1)), plan.tile_grid)
+            f.write(self._places, 2 * slot, self._offset("inputs", plan.layer.x, n, tile))
+            f.write(self._places, 2 * slot + 1, self._offset("outputs", plan.layer.y, n, tile))
+
+    def _offset(self, role: str, view: View, n: Expr, tile: list[Expr], term: Expr = 0) -> Expr:
+        placement = TilePlacement(self.f, self.plan.axes, role, self.plan.layer.in_size, tile, term)
+        return view.at(n, 0) + placement.offsets(view.spatial)([0] * len(tile))
+
+    def _row(self, point: Expr, row_tile: Expr, r: Expr) -> Row:
+        f, plan, layer = self.f, self.plan, self.plan.layer
+        start = f.memory(layer.x.name) + f.let(f.read(self._places, 2 * (row_tile * plan.rows + r)))
+        strip, next_tile = self._strip(row_tile) + r * RUN, layer.windows[-1].stride * plan.rows
+        with f.loop(plan.terms, name="term") as term:
+            x = start + f.let(self._offset("inputs", layer.x, 0, [0] * len(plan.axes), term))
+            for index, vector in enumerate(unrolled(f, plan.in_vectors, UNROLLED)):
+                c, number = f.let(vector * plan.lanes), term * plan.in_vectors + vector
+                if plan.fetches("images") and index * plan.lanes % 16 == 0:
+                    f.prefetch(x, c + next_tile * layer.x.spatial[-1])
+                value = f.load(x, c, f.lanes(plan.lanes, c, layer.in_channels))
+                yield number, value, partial(self._keep, strip, number)
+
+    def _targets(self, row_tile: Expr, chunk: Chunk) -> list[Expr]:
+        """Of each row's first output in this panel."""
+        f, rows = self.f, self.plan.rows
+        places = (f.read(self._places, 2 * (row_tile * rows + r) + 1) for r in range(rows))
+        return [f.let(place + chunk.column * self.plan.lanes) for place in places]
+
+    def _begin(self, tile: RegisterTile, row_tile: Expr, chunk: Chunk) -> None:
+        if self.plan.fetches("images"):
+            with self.f.when(chunk.number >= self.plan.chunks - 1):
+                for target in self._targets(row_tile, chunk):
+                    for line in range(0, chunk.vectors * self.plan.lanes, 16):
+                        self._epilogue.prefetch(target + line)
+
+    def _finish(self, tile: RegisterTile, row_tile: Expr, chunk: Chunk) -> None:
+        f, layer, lanes = self.f, self.plan.layer, self.plan.lanes
+        targets = self._targets(row_tile, chunk)
+        for j in tile.vectors:
+            k = f.let((chunk.column + j) * lanes)
+            bias, used = self._epilogue.bias(0, k, lanes), f.lanes(lanes, k, layer.out_channels)
+            for r, target in enumerate(targets):
+                total = tile.sums[r, j].value
+                self._epilogue.store(total + bias if layer.bias else total, target + j * lanes, used)
 
 
 class Paired(Winograd):
     paired = True
-    product = _PairedProduct
 
     @classmethod
     def declines(cls, layer: Layer, cpu: Cpu) -> str | None:
@@ -89,6 +185,21 @@ class Paired(Winograd):
             self.region("notes"), "float32", self.block * self.pairing.notes_size, "private"
         )
         frame.reserve(self.region("pair_factors"), "float64", self.pairing.factors_size, "private")
+        frame.reserve(self.region("strips"), "float32", self.block * self.strip_size, "private")
+        frame.reserve(self.region("places"), "int64", 2 * self.block * self.rows, "private")
+
+    @property
+    def strip_size(self) -> int:
+        return (self.steps + -self.layer.in_channels % self.lanes) * self.rows
+
+    def _product(self, f: Function, row_tiles: Expr) -> Product:
+        return _PairedProduct(f, self, row_tiles)
+
+    def _run_block(self, f: Function, first: Expr, row_tiles: Expr, panels: Range) -> None:
+        if self.bare:
+            _BareProduct(f, self, row_tiles, first).run(0, *panels, panels[0])
+        else:
+            super()._run_block(f, first, row_tiles, panels)
 
     def pack(self, f: Function) -> None:
         super().pack(f)

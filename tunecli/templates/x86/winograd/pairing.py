@@ -16,21 +16,26 @@ no step counts for more than one. A register tile with any other row takes the p
 same scaled numbers, and so do all for hand-made weights.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from operator import add
 
 from tunecli.core.machine import Cpu
 from tunecli.templates import guard
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 from tunecli.templates.x86.emit.frame import Function
-from tunecli.templates.x86.emit.multiply import Loader, RegisterTile, panel_cycles, unrolled
+from tunecli.templates.x86.emit.multiply import Loader, RegisterTile, panel_cycles
 from tunecli.templates.x86.winograd.scales import Balance, ratio
 
 Weights = Callable[[Expr, Expr], Memory]  # the vector of a step and a column
+# A row's vectors: each one's number, its values, and how to keep them once they are scaled.
+Row = Iterator[tuple[Expr, Expr, Callable[[Expr], None]]]
 
 RUN = 4  # steps, of which the first two are paired
+UNROLLED = 2  # vectors of a `Row`, in each turn of its loop
 REGISTERS = {"spare": 4, "held": 2}  # beside the sums, as `add_register_tile` counts them
 # Paired sums round a little more than plain ones, and more again where the numbers are uneven.
 USUAL_ROUNDING, MOST_ROUNDING = 1.5, 3
@@ -60,22 +65,14 @@ def row_cycles(vectors: float) -> float:
     return 25 + 3 * vectors
 
 
-def add_steps(
-    f: Function,
-    tile: RegisterTile,
-    count: Expr,
-    operands: Callable[[Expr], tuple[Loader, Loader]],
-    paired: bool,
+def add_run(
+    tile: RegisterTile, operands: Callable[[int], tuple[Loader, Loader]], paired: bool
 ) -> None:
-    """`count` steps, a multiple of RUN. `operands` gives a step's loaders of rows and vectors."""
-    if not paired:
-        for step in unrolled(f, count, 2, whole=True):
-            tile.step(*operands(step))
-        return
-    with f.loop(f.div(count, RUN), name="run") as run:
-        tile.paired_step(*operands(run * RUN), *operands(run * RUN + 1))
-        for step in range(2, RUN):
-            tile.step(*operands(run * RUN + step))
+    """RUN steps. `operands` gives a step's loaders of rows and vectors."""
+    if paired:
+        tile.paired_step(*operands(0), *operands(1))
+    for step in range(2 * paired, RUN):
+        tile.step(*operands(step))
 
 
 @dataclass(frozen=True)
@@ -222,24 +219,14 @@ class Pairing:
     # In each call
 
     def balance(
-        self,
-        f: Function,
-        row: Callable[[Expr], Memory],
-        count: Expr,
-        vector_at: Callable[[Expr], Expr],
-        scales: Memory,
-        notes: Memory,
+        self, f: Function, row: Callable[[Expr], Row], count: Expr, scales: Memory, notes: Memory
     ) -> None:
-        """Scale a register tile's first `count` rows in place. `vector_at` is within a row."""
+        """Scale a register tile's first `count` rows. Each is read twice, and kept once."""
         zero, one = f.const(0, "float32"), f.const(1, "float32")
 
-        def vectors(r: Expr) -> Iterator[tuple[Memory, Expr]]:
-            start = row(r)
-            for vector in unrolled(f, self.vectors, 2):
-                yield (
-                    start + f.let(vector_at(vector)),
-                    f.load(scales, vector * self.lanes, self.lanes),
-                )
+        def vectors(r: Expr) -> Row:
+            for number, x, keep in row(r):
+                yield number, f.let(x * f.load(scales, number * self.lanes, self.lanes)), keep
 
         # In two loops, so that the rows' long chains of latencies overlap.
         with f.loop(count, name="row") as r:
@@ -252,20 +239,15 @@ class Pairing:
         with f.when(paired.value < one), f.loop(count) as r:
             f.write(notes, 2 + 2 * r, zero)
 
-    def _mean_energy(self, f: Function, vectors: Iterator[tuple[Memory, Expr]]) -> Expr:
-        """`vectors` gives the place of each, and the scales of its steps."""
+    def _mean_energy(self, f: Function, vectors: Row) -> Expr:
         zero = f.splat(0, self.lanes, "float32")
-        energies = [f.variable(zero), f.variable(zero)]  # in turns, to hide their latency
-        for place, step_scale in vectors:
-            x = f.let(f.load(place, 0, self.lanes) * step_scale)
-            energies[0].value = f.fma(x, x, energies[0].value)
-            energies.reverse()
-        total = f.lane_sum(energies[0].value + energies[1].value)
+        energies = [f.variable(zero) for _ in range(UNROLLED)]  # in turns, to hide their latency
+        for (_, x, _), energy in zip(vectors, itertools.cycle(energies)):
+            energy.value = f.fma(x, x, energy.value)
+        total = f.lane_sum(reduce(add, (energy.value for energy in energies)))
         return total * f.like(1 / self.steps, total)
 
-    def _scale_row(
-        self, f: Function, vectors: Iterator[tuple[Memory, Expr]], notes: Memory
-    ) -> Expr:
+    def _scale_row(self, f: Function, vectors: Row, notes: Memory) -> Expr:
         """Gives its spread, less a penalty for large x₀x₁, whose sum would round too much.
 
         The row's notes begin with its mean energy.
@@ -274,8 +256,8 @@ class Pairing:
         mean = f.let(f.read(notes))
         scale, inverse = _root_and_inverse(f, f.splat(mean, lanes))
         products, spread, crossing = (f.variable(zero) for _ in range(3))
-        for place, step_scale in vectors:
-            f.store(place, 0, x := f.let(f.load(place, 0, lanes) * (step_scale * inverse)))
+        for _, given, keep in vectors:
+            keep(x := f.let(given * inverse))
             product = f.let(x * f.shuffle([x], [lane ^ 1 for lane in range(lanes)]))
             products.value += product
             crossing.value = f.fma(product, product, crossing.value)

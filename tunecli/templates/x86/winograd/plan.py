@@ -4,7 +4,7 @@ import math
 from functools import cached_property
 
 from tunecli.core.machine import Cpu
-from tunecli.core.sizes import usual
+from tunecli.core.sizes import maybe, usual
 from tunecli.core.space import Config
 from tunecli.ops.conv.layer import Layer, Window
 from tunecli.ops.fields import spatial_letters
@@ -99,6 +99,15 @@ class WinogradPlan(Algorithm):
     def guarded(self) -> bool:
         """Whether a sum meets inputs outside its window, if only with weights of zero."""
         return self.points > 1 or self.terms * self.fans > self.layer.taps
+
+    @cached_property
+    def bare(self) -> bool:
+        """Whether paired products need no transforms: each row is an output's window, unpadded."""
+        plain = (
+            not (w.transposed or w.before or maybe(w.after > 0)) and w.dilation == 1
+            for w in self.layer.windows
+        )
+        return self.paired and not self.guarded and all(plain)
 
     @property
     def parts_channels(self) -> bool:

@@ -19,11 +19,9 @@ import numpy as np
 
 from tunecli.templates.tir import Expr, Memory, Variable, ceil_div, ravel
 from tunecli.templates.x86.emit.frame import Function
-from tunecli.templates.x86.emit.multiply import Loader, RegisterTile, panel_widths, unrolled
+from tunecli.templates.x86.emit.multiply import RegisterTile, panel_widths, unrolled
 from tunecli.templates.x86.winograd.plan import WinogradPlan
 
-Operands = Callable[[Expr], list[tuple[Loader, Loader]]]  # a step's loaders, for each tile
-Steps = Callable[[Expr, Sequence[RegisterTile], Operands], None]  # emits so many steps
 
 
 @dataclass(frozen=True)
@@ -35,10 +33,27 @@ class _Bundle:
     scales: Sequence[Expr] = ()  # of the sums
 
 
+@dataclass(frozen=True)
+class Chunk:
+    """A part of one panel of U, which the block's row tiles all meet in turn."""
+
+    point: Expr
+    group: Expr
+    column: Expr  # the panel's first, counted through the groups
+    vectors: int
+    number: Expr
+    panel: Memory
+    ahead: Variable  # in U: how far the next chunk has been fetched
+
+
 class Product:
     def __init__(self, f: Function, plan: WinogradPlan, row_tiles: Expr) -> None:
         self.f, self.plan, self.row_tiles = f, plan, row_tiles
         self.u, self.work = f.memory(plan.region("points")), f.memory(plan.region("work"))
+        self._uses = ceil_div(plan.span, 2)  # of a chunk, by each row tile
+        self._pace = f.let(
+            f.div(self._width(plan.vectors) + row_tiles * self._uses - 1, row_tiles * self._uses)
+        )
 
     def run(self, point: Expr, start: Expr, stop: Expr, restart: Expr) -> None:
         """A range of one point's panels. The next point's will begin at `restart`."""
@@ -54,27 +69,44 @@ class Product:
         )
         with f.loop(start, stop, name="panel") as number:
             group, panel = f.unravel(number, [plan.layer.groups, plan.panels])
-            here = panel_start(weight, number)
+            here, column = panel_start(weight, number), group * plan.columns + panel * plan.vectors
             after = f.select(number + 1 < stop, panel_start(weight, number + 1), following_start)
             for vectors in panel_widths(f, panel, plan.columns, plan.vectors):
                 with f.loop(plan.chunks, name="chunk") as chunk:
                     following = here + self._step((chunk + 1) * plan.depth) * self._width(vectors)
-                    # While this chunk is used again and again, the next is fetched at an even pace.
                     ahead = f.variable(f.select(chunk + 1 < plan.chunks, following, after))
-                    for bundle in self._bundles():
-                        with f.loop(self.row_tiles, name="row_tile") as row_tile:
-                            at = row_tile * plan.rows * plan.tile_size
-                            work = self.work + f.let(at + point * plan.span * plan.slot_size)
-                            zero = f.splat(0, plan.lanes, "float32")
-                            tiles = [
-                                RegisterTile(f, plan.rows, vectors, zero) for _ in bundle.places
-                            ]
-                            for steps in self._ways(row_tile):
-                                self._sum(
-                                    steps, tiles, bundle, work, self.u + here, group, chunk, ahead
-                                )
-                            column = group * plan.columns + panel * plan.vectors
-                            self._store(bundle, tiles, work, row_tile, column, chunk)
+                    self._multiply(Chunk(point, group, column, vectors, chunk, self.u + here, ahead))
+
+    def _multiply(self, chunk: Chunk) -> None:
+        f, plan = self.f, self.plan
+        for bundle in self._bundles():
+            with f.loop(self.row_tiles, name="row_tile") as row_tile:
+                tiles = [self._new_tile(chunk) for _ in bundle.places]
+                self._sum(tiles, bundle, self._rows(chunk, row_tile), chunk)
+                for _ in self._carry(tiles, bundle.places, row_tile, chunk):
+                    for tile, scale in zip(tiles, bundle.scales, strict=False):
+                        for total in tile.sums.values():
+                            total.value *= scale
+                    for tile, place in zip(tiles, bundle.places, strict=True):
+                        self._store(tile, self._rows(chunk, row_tile) + place * plan.slot_size, chunk)
+
+    def _new_tile(self, chunk: Chunk) -> RegisterTile:
+        zero = self.f.splat(0, self.plan.lanes, "float32")
+        return RegisterTile(self.f, self.plan.rows, chunk.vectors, zero)
+
+    def _rows(self, chunk: Chunk, row_tile: Expr) -> Memory:
+        """In the workspace: the slot of a row tile's first sums."""
+        plan = self.plan
+        at = row_tile * plan.rows * plan.tile_size + chunk.point * plan.span * plan.slot_size
+        return self.work + self.f.let(at)
+
+    def _fetch(self, chunk: Chunk, steps: int) -> None:
+        """While a chunk is used again and again, the next is fetched at an even pace."""
+        if self.plan.fetches("weights"):
+            due = ceil_div(steps * self._width(chunk.vectors), self.plan.usual_block * self._uses)
+            for line in range(0, due, 16):
+                self.f.prefetch(self.u, chunk.ahead.value + line)
+            chunk.ahead.value += steps * self._pace
 
     def _weight_of(self, point: Expr) -> Expr:
         f, grid = self.f, self.plan.weight_grid
@@ -127,94 +159,73 @@ class Product:
         yield _Bundle(list(ends), lambda plane: list(map(plane, ends.values())), scales)
 
     def _sum(
-        self,
-        steps: Steps,
-        tiles: Sequence[RegisterTile],
-        bundle: _Bundle,
-        work: Memory,
-        panel: Memory,
-        group: Expr,
-        chunk: Expr,
-        ahead: Variable,
+        self, tiles: Sequence[RegisterTile], bundle: _Bundle, work: Memory, chunk: Chunk
     ) -> None:
-        f, plan, lanes, vectors = self.f, self.plan, self.plan.lanes, len(tiles[0].vectors)
-        channels, fetches = plan.layer.in_channels, plan.fetches("weights")
-        per_group, width = plan.terms * plan.in_vectors, self._width(vectors)
-        passes = ceil_div(plan.span, 2)
-        pace = f.let(f.div(width + self.row_tiles * passes - 1, self.row_tiles * passes))
-        low = f.let(chunk * plan.depth)
+        f, plan, lanes = self.f, self.plan, self.plan.lanes
+        channels, per_group = plan.layer.in_channels, plan.terms * plan.in_vectors
+        low, width = f.let(chunk.number * plan.depth), self._width(chunk.vectors)
         # Vectors that lie side by side in both V and U are one stretch of steps.
         together = math.gcd(plan.run_vectors, plan.depth, channels // lanes)
         together = 1 if channels % lanes else together
         stretches = f.div(f.min(per_group - low, plan.depth), together)
         with f.loop(stretches, name="stretch") as stretch:
             vector = f.let(low + stretch * together)
-            start = plan.vector_at(group * per_group + vector) + plan.shift * plan.slot_size
+            start = plan.vector_at(chunk.group * per_group + vector) + plan.shift * plan.slot_size
             lefts = [work + f.let(start + place * plan.slot_size) for place in bundle.places]
-            right = panel + f.let(self._step(vector) * width)
+            right = chunk.panel + f.let(self._step(vector) * width)
             count = min(channels, together * lanes)
             if channels > lanes and channels % lanes:
                 count = f.let(f.min(channels - f.mod(vector, plan.in_vectors) * lanes, lanes))
-            for left in lefts if fetches else ():
+            for left in lefts if plan.fetches("weights") else ():
                 for r, line in itertools.product(range(plan.rows), range(0, together * lanes, 16)):
                     f.prefetch(
                         left, r * plan.tile_size + plan.span * plan.slot_size + line, level=2
                     )
+            steps = unrolled(f, count, plan.unroll, channels % plan.unroll == 0)
+            for index, c in enumerate(steps):
+                if index % plan.unroll == 0:
+                    self._fetch(chunk, plan.unroll)
+                self._add_step(tiles, bundle, [left + c for left in lefts], right + c * width)
 
-            def operands(c: Expr) -> list[tuple[Loader, Loader]]:
-                if fetches:
-                    for line in range(ceil_div(width, 16 * plan.usual_block * passes)):
-                        f.prefetch(self.u, ahead.value + line * 16)
-                    ahead.value += pace
-                step = right + c * width
-                weights = [
-                    bundle.weights(lambda t: f.load(step, (t * vectors + j) * lanes, lanes))  # noqa: B023
-                    for j in range(vectors)
-                ]
-                return [
-                    (partial(self._broadcast, left + c), own.__getitem__)
-                    for left, own in zip(lefts, zip(*weights, strict=True), strict=True)
-                ]
-
-            steps(count, tiles, operands)
-
-    def _ways(self, row_tile: Expr) -> Iterator[Steps]:
-        """The ways to take the steps, each in the branch that a row tile takes to it."""
-        yield self._steps
-
-    def _steps(self, count: Expr, tiles: Sequence[RegisterTile], operands: Operands) -> None:
-        """The steps within one vector of V."""
-        unroll = self.plan.unroll
-        for c in unrolled(self.f, count, unroll, self.plan.layer.in_channels % unroll == 0):
-            for tile, loaders in zip(tiles, operands(c), strict=True):
-                tile.step(*loaders)
+    def _add_step(
+        self, tiles: Sequence[RegisterTile], bundle: _Bundle, lefts: list[Memory], right: Memory
+    ) -> None:
+        lanes, vectors = self.plan.lanes, len(tiles[0].vectors)
+        weights = [
+            bundle.weights(lambda t: self.f.load(right, (t * vectors + j) * lanes, lanes))  # noqa: B023
+            for j in range(vectors)
+        ]
+        for tile, left, own in zip(tiles, lefts, zip(*weights, strict=True), strict=True):
+            tile.step(partial(self._broadcast, left), own.__getitem__)
 
     def _broadcast(self, first_row: Memory, row: int) -> Expr:
         return self.f.splat(self.f.read(first_row, row * self.plan.tile_size), self.plan.lanes)
 
-    def _complete(self, tile: RegisterTile, row_tile: Expr, column: Expr, chunk: Expr) -> None:
-        """What the sums still need before they are stored."""
-
-    def _store(
-        self,
-        bundle: _Bundle,
-        tiles: list[RegisterTile],
-        work: Memory,
-        row_tile: Expr,
-        column: Expr,
-        chunk: Expr,
-    ) -> None:
+    def _carry(
+        self, tiles: Sequence[RegisterTile], places: Sequence[Expr], row_tile: Expr, chunk: Chunk
+    ) -> Iterator[None]:
+        """Add the earlier chunks' sums. Yields after the last chunk, and keeps them before it."""
         f, plan, lanes = self.f, self.plan, self.plan.lanes
-        cells, columns = [], [f.let(plan.vector_at(column + j)) for j in tiles[0].vectors]
-        for index, (tile, place) in enumerate(zip(tiles, bundle.places, strict=True)):
-            start = work + f.let(place * plan.slot_size)
-            for (r, j), total in tile.sums.items():
-                cells.append((total, start + (r * plan.tile_size + columns[j])))
-                if bundle.scales:
-                    total.value *= bundle.scales[index]
-        with f.when(chunk > 0):
+        if plan.chunks == 1:
+            yield
+            return
+        cells = []
+        for tile, place in zip(tiles, places, strict=True):
+            at = f.let((row_tile * plan.span + place) * len(tile.sums) * lanes)
+            kept = f.memory(plan.region("partial")) + at
+            cells += [(total, kept + n * lanes) for n, total in enumerate(tile.sums.values())]
+        with f.when(chunk.number > 0):
             for total, cell in cells:
                 total.value += f.load(cell, 0, lanes)
-        self._complete(tiles[0], row_tile, column, chunk)
-        for total, cell in cells:
-            f.store(cell, 0, total.value)
+        for last in f.branches(chunk.number >= plan.chunks - 1):
+            if last:
+                yield
+                continue
+            for total, cell in cells:
+                f.store(cell, 0, total.value)
+
+    def _store(self, tile: RegisterTile, first_row: Memory, chunk: Chunk) -> None:
+        f, plan = self.f, self.plan
+        columns = [f.let(plan.vector_at(chunk.column + j)) for j in tile.vectors]
+        for r, j, total in tile:
+            f.store(first_row, r * plan.tile_size + columns[j], total)

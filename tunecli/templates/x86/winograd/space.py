@@ -84,7 +84,7 @@ def add_knobs(space: Space, layer: Layer, cpu: Cpu, tolerance: float, paired: bo
     # With vectors narrower than a cache line, a run of one would use only part of each line.
     vectors = layer.groups * max(ceil_div(layer.in_channels, lanes_of(cpu, "float32")), columns)
     space.knob("run", [n for n in (1, 2, 4, 8, 16) if n < 2 * vectors], 64 // cpu.vector_bytes)
-    space.knob("unroll", [1] if paired else [1, 2, 4], 2)
+    space.knob("unroll", [1, 2] if paired else [1, 2, 4], 2)
     space.knob("late", [False] if paired else [False, True])
     if tolerance < USUAL_ALLOWANCE:
         space.knob("strict", [True])

@@ -33,7 +33,6 @@ from tunecli.templates.x86.winograd.transforms import passes, transform
 
 
 class Winograd(WinogradPlan):
-    product = Product
     takes_pitches = True
 
     @classmethod
@@ -53,6 +52,9 @@ class Winograd(WinogradPlan):
         area: Area = "shared" if self.parallel == "stages" else "private"
         frame.reserve(self.region("work"), "float32", self.block_bytes // 4, area)
         frame.reserve(self.region("tile"), "float32", 2 * self.room * self.lanes, "private")
+        if self.chunks > 1:
+            sums = self.block * self.span * self.rows * self.vectors
+            frame.reserve(self.region("partial"), "float32", sums * self.lanes, "private")
         if self.guard:
             self.guard.reserve(frame)
 
@@ -147,20 +149,21 @@ class Winograd(WinogradPlan):
                         self._transform_output(f, first, slot, f.mod(item, all_columns))
         else:
             with f.parallel_grid(self.grid) as (own_rows, panels):
-                self._run_fused(f, in_vectors, own_rows, panels)
+                for first, row_tiles in self._blocks(f, *own_rows):
+                    self._run_block(f, first, row_tiles, panels)
 
-    def _run_fused(self, f: Function, in_vectors: int, own_rows: Range, panels: Range) -> None:
+    def _run_block(self, f: Function, first: Expr, row_tiles: Expr, panels: Range) -> None:
+        in_vectors = self.layer.groups * self.terms * self.in_vectors
         columns = [
             f.let(f.div(p, self.panels) * self.columns + f.mod(p, self.panels) * self.vectors)
             for p in panels
         ]
-        for first, row_tiles in self._blocks(f, *own_rows):
-            with f.loop(row_tiles * self.rows, name="slot") as slot, f.loop(in_vectors) as vector:
-                self._transform_input(f, first, slot, vector)
-            self._multiply(f, row_tiles, *panels)
-            with f.loop(f.min(row_tiles * self.rows, self.tiles - first), name="slot") as slot:
-                with f.loop(*columns) as column:
-                    self._transform_output(f, first, slot, column)
+        with f.loop(row_tiles * self.rows, name="slot") as slot, f.loop(in_vectors) as vector:
+            self._transform_input(f, first, slot, vector)
+        self._multiply(f, row_tiles, *panels)
+        with f.loop(f.min(row_tiles * self.rows, self.tiles - first), name="slot") as slot:
+            with f.loop(*columns) as column:
+                self._transform_output(f, first, slot, column)
 
     def _blocks(self, f: Function, start: Expr, stop: Expr) -> Iterator[tuple[Expr, Expr]]:
         """Cut a range of row tiles into even blocks. Gives each one's first tile and row tiles."""
@@ -213,15 +216,18 @@ class Winograd(WinogradPlan):
 
         transform(f, self.axes, "b", f.memory(self.region("tile")), load, store, inputs.line_exists)
 
+    def _product(self, f: Function, row_tiles: Expr) -> Product:
+        return Product(f, self, row_tiles)
+
     def _multiply(self, f: Function, row_tiles: Expr, start: Expr, stop: Expr) -> None:
         """A range of the panels, for every point."""
-        product = self.product(f, self, row_tiles)
+        product = self._product(f, row_tiles)
         with f.loop(self.outer_points, name="point") as point:
             product.run(point, start, stop, start)
 
     def _multiply_share(self, f: Function, row_tiles: Expr) -> None:
         """This piece's share of all points' panels."""
-        product, panels = self.product(f, self, row_tiles), self.layer.groups * self.panels
+        product, panels = self._product(f, row_tiles), self.layer.groups * self.panels
         first, last = f.share(self.outer_points * panels)
         with f.loop(f.div(first, panels), f.div(last + panels - 1, panels), name="point") as point:
             own = f.max(first - point * panels, 0), f.min(last - point * panels, panels)
