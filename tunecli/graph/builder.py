@@ -1,7 +1,8 @@
 """Building a graph from a model's operators, which have their channels first.
 
-The builder chooses the layouts. An operator on images takes its channels last, any other follows
-its input, and a tensor is transposed only where the two disagree.
+The builder chooses the layouts. An operator on images takes its channels last, unless it is a
+convolution of very few. Any other follows its input, and a tensor is transposed only where the two
+disagree.
 
 A size in a shape may be symbolic (core/sizes.py). One compiled graph then takes every size.
 """
@@ -22,6 +23,8 @@ from tunecli.ops.fields import MAX_EXTENT, spatial_letters
 from tunecli.ops.formula import Formula, parse
 
 Item = Value | Constant
+
+_FEW_CHANNELS, _LONG_WIDTH = 4, 32
 
 
 class Builder:
@@ -134,7 +137,7 @@ class Builder:
             raise Unsupported(f"{rank} spatial axes; 1 to 3 are supported")
         letters = spatial_letters(rank)
         layout, order = f"NC{letters}", list(range(rank + 2))
-        if self._channels_last:
+        if self._channels_last and not _is_thin(keys, x):
             layout, order = f"N{letters}C", [0, *range(2, rank + 2), 1]
         laid = self.permute(x, order)
         keys = keys | {"layout": layout, "input": laid.shape}
@@ -337,6 +340,14 @@ class Builder:
     def per_channel(self, vector: Item, like: Item) -> Any:
         """Shaped to broadcast along the axis 1 of `like`."""
         return self.reshape(vector, [vector.size] + [1] * (len(like.shape) - 2))
+
+
+def _is_thin(keys: Keys, x: Item) -> bool:
+    """Whether it is a convolution whose channels could not fill a vector, though its width can."""
+    if not keys["op"].startswith("conv") or set(keys["stride"]) != {1}:
+        return False
+    few = max(x.shape[1], keys["out_channels"]) <= _FEW_CHANNELS
+    return few and len(x.shape) > 3 and usual(x.shape[-1]) >= _LONG_WIDTH
 
 
 def _reaches_end(stop: Any, size: Any) -> bool:

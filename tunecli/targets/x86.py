@@ -61,9 +61,12 @@ def _llvm_target(cpu: Cpu, emitted: bool) -> Target:
     off = [*sorted(X86_FEATURES.keys() - cpu.features), *_UNWANTED]
     mattr = [f"+{name}" for name in sorted(cpu.features)] + [f"-{name}" for name in off]
     options: dict[str, Any] = {"kind": "llvm", "mcpu": cpu.machine.arch, "mattr": mattr}
-    if emitted:  # templates unroll where it pays; more of it only slows the compiler
-        limits = "threshold", "partial-threshold", "threshold-aggressive"
-        options |= {"opt-level": 1, "cl-opt": [f"-unroll-{limit}:uint=0" for limit in limits]}
+    if emitted:  # templates unroll and vectorise where it pays
+        options["opt-level"] = 1
+    if emitted and cpu.registers <= 16:
+        # LLVM would load a transform's constants once, before all the loops. To keep them, it then
+        # spills the sums of a product's innermost loop, which halves its speed.
+        options["cl-opt"] = ["-disable-machine-licm:bool=1"]
     return Target(options)
 
 

@@ -149,7 +149,9 @@ class _BareProduct(_PairedProduct):
             bias, used = self._epilogue.bias(0, k, lanes), f.lanes(lanes, k, layer.out_channels)
             for r, target in enumerate(targets):
                 total = tile.sums[r, j].value
-                self._epilogue.store(total + bias if layer.bias else total, target + j * lanes, used)
+                self._epilogue.store(
+                    total + bias if layer.bias else total, target + j * lanes, used
+                )
 
 
 class Paired(Winograd):

@@ -23,7 +23,6 @@ from tunecli.templates.x86.emit.multiply import RegisterTile, panel_widths, unro
 from tunecli.templates.x86.winograd.plan import WinogradPlan
 
 
-
 @dataclass(frozen=True)
 class _Bundle:
     """Points that are multiplied in one pass over a chunk of U."""
@@ -75,7 +74,9 @@ class Product:
                 with f.loop(plan.chunks, name="chunk") as chunk:
                     following = here + self._step((chunk + 1) * plan.depth) * self._width(vectors)
                     ahead = f.variable(f.select(chunk + 1 < plan.chunks, following, after))
-                    self._multiply(Chunk(point, group, column, vectors, chunk, self.u + here, ahead))
+                    self._multiply(
+                        Chunk(point, group, column, vectors, chunk, self.u + here, ahead)
+                    )
 
     def _multiply(self, chunk: Chunk) -> None:
         f, plan = self.f, self.plan
@@ -88,7 +89,9 @@ class Product:
                         for total in tile.sums.values():
                             total.value *= scale
                     for tile, place in zip(tiles, bundle.places, strict=True):
-                        self._store(tile, self._rows(chunk, row_tile) + place * plan.slot_size, chunk)
+                        self._store(
+                            tile, self._rows(chunk, row_tile) + place * plan.slot_size, chunk
+                        )
 
     def _new_tile(self, chunk: Chunk) -> RegisterTile:
         zero = self.f.splat(0, self.plan.lanes, "float32")
