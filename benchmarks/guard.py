@@ -25,6 +25,7 @@ from tunecli.templates import guard
 from tunecli.templates.tir import Expr, Memory
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.winograd.paired import Paired
+from tunecli.templates.x86.winograd.pairing import Pairing
 from tunecli.templates.x86.winograd.tiles import Winograd
 
 IMAGE_NETWORKS = ["resnet18.a1_in1k", "resnet50.a1_in1k", "mobilenetv3_small_100.lamb_in1k"]
@@ -38,14 +39,10 @@ def _count(f: Function, kind: Expr) -> None:
     f.write(counts, at, f.read(counts, at) + f.const(1, "int32"))
 
 
-class _CountingProduct(Paired.product):
-    def _notes(self, row_tile: Expr) -> Memory:
-        self._last_notes = super()._notes(row_tile)
-        return self._last_notes
-
-    def _ways(self, row_tile: Expr) -> Iterator:
-        yield from super()._ways(row_tile)
-        _count(self.f, self.f.read(self._last_notes) + COUNTS.index("unpaired"))
+class _CountingPairing(Pairing):
+    def branches(self, f: Function, notes: Memory) -> Iterator[bool]:
+        yield from super().branches(f, notes)
+        _count(f, f.read(notes) + COUNTS.index("unpaired"))
 
 
 class _CountingWinograd(Winograd):
@@ -57,7 +54,9 @@ class _CountingWinograd(Winograd):
 
 
 class _CountingPaired(_CountingWinograd, Paired):
-    product = _CountingProduct
+    @property
+    def pairing(self) -> Pairing:
+        return _CountingPairing(**vars(super().pairing))
 
 
 @cache

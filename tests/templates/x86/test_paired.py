@@ -9,6 +9,7 @@ from random_ops import checked, cpu, job_for, make_op, spaces_for
 from tunecli.core.records import Candidate
 from tunecli.measure import trial
 from tunecli.ops.base import widened
+from tunecli.templates.x86.winograd.paired import Paired
 
 TEMPLATE = "x86.paired"
 LAYERS = {
@@ -92,6 +93,15 @@ def test_random_configs_with_ragged_channels(kind, target):
     space, rng = spaces_for(op, target)[TEMPLATE], random.Random(0)
     for config in space.sample(rng), space.sample(rng):
         assert checked(op, TEMPLATE, config, target).status == "ok", config
+
+
+@pytest.mark.parametrize(("kernel", "stride"), [(1, 2), (2, 2)])
+def test_a_bare_plan_reads_windows_and_writes_outputs_in_place(kernel, stride, target):
+    keys = {"out_channels": 101, "bias": True, "residual": True, "activation": "gelu"}
+    op = layer("pointwise", 44, input=[2, 7, 9, 44], kernel=kernel, stride=stride, **keys)
+    config = spaces_for(op, target)[TEMPLATE].default | {"depth": 32, "unroll": 2}
+    assert Paired(op.lowered()[0], target, config).bare
+    assert checked(op, TEMPLATE, config, target).status == "ok"
 
 
 @pytest.mark.parametrize("weights", ["identity", "zero sum"])

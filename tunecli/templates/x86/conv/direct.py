@@ -24,7 +24,7 @@ from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.conv.algorithm import LayerTemplate, input_image
 from tunecli.templates.x86.conv.direct_plan import DirectPlan
 from tunecli.templates.x86.emit import staging
-from tunecli.templates.x86.emit.epilogue import Epilogue
+from tunecli.templates.x86.emit.epilogue import Epilogue, Output
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.multiply import RegisterTile, panel_widths, unrolled
 from tunecli.templates.x86.emit.taps import tap_loop, tap_loops
@@ -146,7 +146,7 @@ class Direct(DirectPlan):
         pitch = self.phases * layer.y.spatial[-1]
         if self.config["prefetch"] != "none" and not self.streams:
             for r, v, _ in tile:
-                f.prefetch(epilogue.y, target + r * pitch + (column + v) * self.stored, write=True)
+                epilogue.prefetch(target + r * pitch + (column + v) * self.stored)
 
         left = out * width.stride - width.before
         inside = f.all(left >= 0, left + self.extent <= width.size) if self.unread else False
@@ -164,18 +164,18 @@ class Direct(DirectPlan):
                 self._sum(f, tile, first, rows, source, own, block)
 
         for last in self._carry(f, tile, slot, block):
-            biases = load_biases()
+            biases, outputs = load_biases(), []
             for r, v, total in last:
+                k, lanes = (column + v) * self.stored, Lanes(self.stored, self.stored)
+                if v == vectors - 1:
+                    lanes = f.lanes(self.stored, k, layer.out_channels)
+                total = f.lane_sum(total, self.fold)
+                total = total + biases[v] if layer.bias and not biased else total
                 ragged = r == self.rows - 1 and width.out % self.phases
                 ragged = ragged or maybe(self.length <= r + (self.phases > 1))
-                with f.when(out + r * self.phases < width.out if ragged else True):
-                    k = (column + v) * self.stored
-                    lanes = Lanes(self.stored, self.stored)
-                    if v == vectors - 1:
-                        lanes = f.lanes(self.stored, k, layer.out_channels)
-                    total = f.lane_sum(total, self.fold)
-                    total = total + biases[v] if layer.bias and not biased else total
-                    epilogue.store(total, target + r * pitch + k, lanes)
+                exists = out + r * self.phases < width.out if ragged else True
+                outputs.append(Output(total, target + r * pitch + k, lanes, exists))
+            epilogue.store_all(outputs)
 
     def _taps(
         self, f: Function, line: Sequence[Expr], out: Expr, unrolls: bool

@@ -1,12 +1,23 @@
 """From a layer's sums to its outputs: the bias, the epilogue's formula and the store."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from tunecli.ops.conv.layer import Layer
-from tunecli.templates.tir import Expr, round_up
+from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 from tunecli.templates.x86.emit.frame import Frame, Function
 from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.emit.vector import Lanes
+
+_LONG = 12  # instructions of a formula
+_FORMULA_REGISTERS = 8  # for each vector that it works on
+
+
+class Output(NamedTuple):
+    biased: Expr
+    offset: Expr
+    lanes: Lanes
+    exists: Expr = True
 
 
 def reserve_bias(frame: Frame, layer: Layer) -> None:
@@ -43,21 +54,58 @@ class Epilogue:
     def offset(self, n: Expr, group: Expr, channel: Expr, at: Sequence[Expr]) -> Expr:
         return self.layer.y.at(n, group, channel, at)
 
-    def prefetch(self, offset: Expr) -> None:
+    def prefetch(self, offset: Expr, level: int = 1) -> None:
         """The lines that `store` will need there."""
-        self.f.prefetch(self.y, offset, write=True)
+        self.f.prefetch(self.y, offset, level, write=level == 1)
         if self._residual:
-            self.f.prefetch(self._residual, offset)
+            self.f.prefetch(self._residual, offset, level)
 
     def store(self, biased: Expr, offset: Expr, lanes: Lanes) -> None:
-        f, values = self.f, {"x": biased}
+        values = {"x": biased}
         if self._residual:
-            values["residual"] = f.load(self._residual, offset, lanes)
-        result = self.layer.epilogue.emit(VectorMaths(f), values)
+            values["residual"] = self.f.load(self._residual, offset, lanes)
+        self._write(self.layer.epilogue.emit(VectorMaths(self.f), values), offset, lanes)
+
+    def store_all(self, outputs: Sequence[Output]) -> None:
+        """All have one width."""
+        f = self.f
+        results = None
+        if self.layer.epilogue.cost > _LONG and len(outputs) > 2:
+            results = self._computed_apart(outputs)
+        for n, (biased, offset, lanes, exists) in enumerate(outputs):
+            with f.when(exists):
+                if results:
+                    self._write(f.load(results, n * lanes.width, lanes.width), offset, lanes)
+                else:
+                    self.store(biased, offset, lanes)
+
+    def _computed_apart(self, outputs: Sequence[Output]) -> Memory:
+        """A long formula waits for its own latencies, unless it takes several vectors at once.
+
+        There are registers for that only once the sums are out of them.
+        """
+        f, width, dtype = self.f, outputs[0].lanes.width, self.layer.sum_dtype
+        together = f.cpu.registers // _FORMULA_REGISTERS
+        turns = ceil_div(len(outputs), together)
+        names = ["x", "residual"] if self._residual else ["x"]
+        kept = {name: f.array(dtype, turns * together * width) for name in names}
+        for n in range(turns * together):
+            biased, offset, lanes, exists = outputs[min(n, len(outputs) - 1)]
+            f.store(kept["x"], n * width, biased)
+            if self._residual:
+                with f.when(exists):
+                    f.store(kept["residual"], n * width, f.load(self._residual, offset, lanes))
+        with f.loop(turns) as turn:
+            at, wide = f.let(turn * together * width), together * width
+            values = {name: f.let(f.load(memory, at, wide)) for name, memory in kept.items()}
+            f.store(kept["x"], at, self.layer.epilogue.emit(VectorMaths(f), values))
+        return kept["x"]
+
+    def _write(self, result: Expr, offset: Expr, lanes: Lanes) -> None:
         if self._streams and lanes.whole:
-            f.stream(self.y, offset, result)
+            self.f.stream(self.y, offset, result)
         else:
-            f.store(self.y, offset, result, lanes)
+            self.f.store(self.y, offset, result, lanes)
 
     def end(self) -> None:
         if self._streams:

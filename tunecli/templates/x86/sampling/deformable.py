@@ -66,7 +66,7 @@ class Deformer(Sampler):
         tiles = self.op.input[0] * (
             whole * ceil_div(self.tile, self.rows) + ceil_div(rest, self.rows)
         )
-        per_step = partial(pairing.step_cycles, self.cpu) if self.paired else panel_cycles
+        per_step = pairing.step_cycles if self.paired else panel_cycles
         steps = self.depth * per_step(self.rows, self.columns, self.panel)
         steps += (
             self.paired

@@ -20,6 +20,7 @@ _LEAST_FREE_BYTES, _MOST_FREE_BYTES, _PACKED_READS = 16 << 20, 28 << 20, 5
 # Speech is uneven within a tile, so the guard doubts some outputs of a plan that has no slack. A
 # default pays for this share of plain sums. In pictures there are too few to count.
 _DOUBTED_IN_SOUND = 0.02
+_DOUBTED_IN_WAVEFORMS = 0.5  # which strided layers shorten, and whose loudness changes far faster
 _UNSPILLED_POINTS = 6  # along one axis, whose transform fits in 16 registers
 
 
@@ -61,7 +62,7 @@ class Estimate:
             pair = max(plan.rows + plan.planes / 3, loads) * price.late_step + 0.1
             step = plan.columns * pair / 2 * (1 + price.late_small * (plan.rows * plan.vectors < 6))
         elif plan.paired:
-            step = pairing.step_cycles(self.cpu, plan.rows, plan.columns, plan.vectors)
+            step = pairing.step_cycles(plan.rows, plan.columns, plan.vectors)
             step = price.paired_step * step + price.winograd_turn * plan.panels / 5
         else:
             step = price.winograd_step * panel_cycles(plan.rows, plan.columns, plan.vectors)
@@ -83,6 +84,8 @@ class Estimate:
 
     def transforming(self) -> float:
         axes, price = self.plan.axes, self.price
+        if self.plan.bare:
+            return 0.0
         tile = self.inputs * transform_cycles(axes, "b") + self.outputs * transform_cycles(
             axes, "a"
         )
@@ -137,9 +140,12 @@ class Estimate:
     def scattering(self) -> float:
         """One point's operands lie all over the workspace: a run here, and a run there."""
         plan, cpu, price = self.plan, self.cpu, self.price
+        if plan.bare:
+            return 0.0
         run_bytes = plan.run_vectors * cpu.vector_bytes
         row_runs = plan.terms * plan.in_vectors / plan.run_vectors
-        runs = self.visits * plan.panels * plan.rows * row_runs  # read in the whole call
+        readings = 1 if plan.paired else plan.panels  # paired rows are copied into a strip
+        runs = self.visits * readings * plan.rows * row_runs  # read in the whole call
         pages = self.block_tiles * ceil_div(plan.tile_vectors, plan.run_vectors)
         pages *= min(1, plan.slots * run_bytes / PAGE_BYTES)
         lines = ceil_div(run_bytes, LINE_BYTES)
@@ -173,7 +179,9 @@ class Estimate:
         if not plan.guarded or len(layer.windows) > 1:
             return 0.0
         plain_cycles = layer.flops / (4 * plan.lanes * self.cpu.threads)  # two FMAs in each
-        return _DOUBTED_IN_SOUND / plan.slack * plain_cycles
+        shortens = layer.windows[0].stride > 1 and not layer.windows[0].transposed
+        doubted = _DOUBTED_IN_WAVEFORMS if shortens else _DOUBTED_IN_SOUND
+        return doubted / plan.slack * plain_cycles
 
     def quantities(self) -> dict[str, float]:
         plan, cpu, price = self.plan, self.cpu, self.price

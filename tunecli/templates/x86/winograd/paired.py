@@ -13,7 +13,7 @@ from tunecli.core.machine import Cpu
 from tunecli.ops.conv.layer import Layer, View
 from tunecli.templates.tir import Expr, Memory
 from tunecli.templates.x86.conv.algorithm import LayerTemplate, flattened
-from tunecli.templates.x86.emit.epilogue import Epilogue
+from tunecli.templates.x86.emit.epilogue import Epilogue, Output
 from tunecli.templates.x86.emit.frame import Frame, Function, Range
 from tunecli.templates.x86.emit.multiply import Loader, RegisterTile, unrolled
 from tunecli.templates.x86.winograd import pairing
@@ -143,15 +143,16 @@ class _BareProduct(_PairedProduct):
 
     def _finish(self, tile: RegisterTile, row_tile: Expr, chunk: Chunk) -> None:
         f, layer, lanes = self.f, self.plan.layer, self.plan.lanes
-        targets = self._targets(row_tile, chunk)
+        targets, outputs = self._targets(row_tile, chunk), []
         for j in tile.vectors:
             k = f.let((chunk.column + j) * lanes)
             bias, used = self._epilogue.bias(0, k, lanes), f.lanes(lanes, k, layer.out_channels)
             for r, target in enumerate(targets):
                 total = tile.sums[r, j].value
-                self._epilogue.store(
-                    total + bias if layer.bias else total, target + j * lanes, used
+                outputs.append(
+                    Output(total + bias if layer.bias else total, target + j * lanes, used)
                 )
+        self._epilogue.store_all(outputs)
 
 
 class Paired(Winograd):

@@ -53,11 +53,13 @@ def pays(cpu: Cpu) -> bool:
     return cpu.machine.arch.startswith("znver") and cpu.machine.arch not in ("znver1", "znver2")
 
 
-def step_cycles(cpu: Cpu, rows: int, columns: int, vectors: int) -> float:
+def step_cycles(rows: int, columns: int, vectors: int) -> float:
     """One step of a row tile across all its panels, on average."""
-    loads = ceil_div(columns, vectors) * (rows + vectors)
-    share = 0.8 if cpu.registers >= 32 else 1.3  # of the plain step; 16 hold too small a tile
-    return share * panel_cycles(rows, columns, vectors) + 0.03 * loads
+    panels = ceil_div(columns, vectors)
+    loads = panels * (rows + vectors)
+    # A run's three multiply-adds wait for one another, and its loads keep both ports busy.
+    least = max(3 * panels, loads / 2) * 1.15
+    return max(0.8 * panel_cycles(rows, columns, vectors) + 0.03 * loads, least)
 
 
 def row_cycles(vectors: float) -> float:

@@ -20,7 +20,7 @@ from tunecli.ops.conv.layer import Layer, View
 from tunecli.templates.step import Area
 from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.conv.algorithm import LayerTemplate
-from tunecli.templates.x86.emit.epilogue import Epilogue
+from tunecli.templates.x86.emit.epilogue import Epilogue, Output
 from tunecli.templates.x86.emit.frame import Frame, Function, Range
 from tunecli.templates.x86.winograd import space as winograd_space
 from tunecli.templates.x86.winograd.estimate import Estimate
@@ -29,7 +29,7 @@ from tunecli.templates.x86.winograd.pairing import USUAL_ROUNDING
 from tunecli.templates.x86.winograd.placement import Index, TilePlacement
 from tunecli.templates.x86.winograd.plan import WinogradPlan
 from tunecli.templates.x86.winograd.product import Product
-from tunecli.templates.x86.winograd.transforms import passes, transform
+from tunecli.templates.x86.winograd.transforms import Line, passes, transform
 
 
 class Winograd(WinogradPlan):
@@ -105,9 +105,11 @@ class Winograd(WinogradPlan):
                     used = f.lanes(lanes, vector * lanes, layer.out_channels, inside)
                     return f.cast(f.load(source, offset(index), used, w.outer), dtype)
 
-                def store(index: Index, value: Expr) -> None:
-                    point, plane = ravel(index[:outer], self.weight_grid), sum(index[outer:])
-                    f.store(to, self.panel_start(point, g, first) + plane * vectors * lanes, value)
+                def store(line: Line) -> None:
+                    for index, value in line:
+                        point, plane = ravel(index[:outer], self.weight_grid), sum(index[outer:])
+                        at = self.panel_start(point, g, first) + plane * vectors * lanes
+                        f.store(to, at, value)
 
                 transform(
                     f,
@@ -208,11 +210,12 @@ class Winograd(WinogradPlan):
             inside = inputs.element_exists(index, along)
             return f.load(x, offset(index), f.lanes(lanes, c * lanes, layer.in_channels, inside))
 
-        def store(index: Index, value: Expr) -> None:
-            at = (self._point(index) + self.shift) * self.slot_size
-            f.store(v, at, value)
-            if self.fetches("all"):
-                f.prefetch(v, at + self.slots * self.slot_size)
+        def store(line: Line) -> None:
+            for index, value in line:
+                at = (self._point(index) + self.shift) * self.slot_size
+                f.store(v, at, value)
+                if self.fetches("all"):
+                    f.prefetch(v, at + self.slots * self.slot_size)
 
         transform(f, self.axes, "b", f.memory(self.region("tile")), load, store, inputs.line_exists)
 
@@ -248,12 +251,14 @@ class Winograd(WinogradPlan):
 
         ahead = self._ahead(f, layer.y, "outputs", k, self.out_vectors)
 
-        def store(index: Index, total: Expr) -> None:
-            with f.when(outputs.element_exists(index, along)):
-                at = f.let(start + offset(index))
-                epilogue.store(total + bias if layer.bias else total, at, used)
+        def store(line: Line) -> None:
+            found = []
+            for index, total in line:
+                at, exists = f.let(start + offset(index)), outputs.element_exists(index, along)
+                found.append(Output(total + bias if layer.bias else total, at, used, exists))
                 if self.fetches("images"):
-                    f.prefetch(epilogue.y, at + ahead, level=2)
+                    epilogue.prefetch(at + ahead, level=2)
+            epilogue.store_all(found)
 
         def load(index: Index) -> Expr:
             if self.fetches("all"):

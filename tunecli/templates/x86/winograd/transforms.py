@@ -11,6 +11,8 @@ from tunecli.templates.tir import Expr, Memory, lane_count, ravel
 from tunecli.templates.x86.emit.vector import VectorEmitter, lanes_of
 from tunecli.templates.x86.winograd.placement import Index
 
+Line = list[tuple[Index, Expr]]  # a line of results, each with its place in the tile
+
 
 @cache
 def _is_identity(axis: Axis, name: str) -> bool:
@@ -30,7 +32,7 @@ def transform(
     name: str,
     between: Memory,
     load: Callable[[Index], Expr],
-    store: Callable[[Index, Expr], None],
+    store: Callable[[Line], None],
     present: Callable[[dict[int, Expr]], Expr] = lambda _: True,
     wanted: Callable[[dict[int, Expr]], Expr] = lambda _: True,
 ) -> None:
@@ -67,12 +69,12 @@ def transform(
                             for i in indices[: shape[d]]
                         ]
                         results = apply_matrix(matrices[d], values, f.let, scale_add)
-                    for index, result in zip(indices, results, strict=False):
-                        value = zero if result is None else result
-                        if not last:
-                            f.store(between, ravel(index, room) * lanes, value)
-                        else:
-                            store(index, value)
+                    results = [zero if result is None else result for result in results]
+                    found = list(zip(indices, results, strict=False))
+                    if last:
+                        store(found)
+                    for index, value in () if last else found:
+                        f.store(between, ravel(index, room) * lanes, value)
         shape[d] = len(matrices[d])
 
 
