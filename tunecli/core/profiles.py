@@ -96,6 +96,7 @@ class CpuProfile(NamedTuple):
     paired_step: float = 1
     paired_row: float = 1
     paired_sum: float = 1.5
+    paired_bare_sum: float = 9  # more, for one that goes straight to the output
     # Its transforms, and its traffic.
     winograd_transform: float = 0.5
     winograd_spill: float = 0  # more, for each point of an axis that the registers do not hold

@@ -93,6 +93,9 @@ class Streaming(Template):
             memory = costs.stream_cycles(target, moved * share, moved * share, moved)
             cycles = costs.overlapped(target, compute, memory)
             cycles += target.profile.launch * (1 + (threads > 1))
+            if target.cold:  # in a network, every core holds its share of what the last layer wrote
+                foreign = 2 * moved * max(0, share - 1 / target.threads)
+                cycles += target.profile.foreign_line * foreign / LINE_BYTES
             return {"estimate_ms": costs.in_ms(target, cycles), "compute_cycles": compute}
 
         space.model(model)

@@ -79,7 +79,8 @@ class Estimate:
         cycles = self.visits * (plan.steps * self.step() + plan.chunks * chunk + vectors)
         if plan.paired:
             row = price.paired_row * pairing.row_cycles(plan.terms * plan.in_vectors)
-            cycles += self.tiles * plan.points * (row + price.paired_sum * self.outputs)
+            each_sum = price.paired_sum + price.paired_bare_sum * plan.bare
+            cycles += self.tiles * plan.points * (row + each_sum * self.outputs)
         return cycles * (1 + price.winograd_past_l1 * share(self.chunk / self.cpu.l1_bytes - 0.5))
 
     def transforming(self) -> float:
