@@ -87,6 +87,11 @@ class Turns:
     peers: dict[Peer, Worker]
     baseline: tuple[Path, str] | None  # a folder, and a name in it
 
+    def enter_all(self, calls: Sequence[tuple[Worker, Call]], target: Target) -> list[Any]:
+        if target.kind == "cuda":  # cuDNN picks its kernels by timing them: it needs the GPU
+            return [self.arena.together([call])[0] for call in calls]
+        return self.arena.together(calls)
+
     def entries(
         self,
         ours: Sequence[Worker],
@@ -188,10 +193,7 @@ class Contest(Turns):
         ]
         if peers or ours[1:]:
             arena.alone(first, contenders.share_case, job, shared)
-        if job.target.kind == "cuda":  # cuDNN picks its kernels by timing them: it needs the GPU
-            entered = [arena.together([call])[0] for call in calls]
-        else:
-            entered = arena.together(calls)
+        entered = self.enter_all(calls, job.target)
         timings = {OURS: timing_of(outcome, *entered[len(peers) :])}
         if self.baseline:
             # Ours is exported too: the same kernel may be a tenth slower where the JIT puts it.

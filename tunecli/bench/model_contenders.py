@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tunecli.bench import contenders
-from tunecli.core.machine import Cpu
+from tunecli.core.machine import Cpu, Target
 from tunecli.core.results import Timing
 from tunecli.models.agreement import AGREEMENT, distance
 from tunecli.peers import Peer
@@ -31,9 +31,9 @@ def release() -> None:
     _opened.clear()
 
 
-def enter_export(role: str, folder: Path, name: str, feeds: Feeds, target: Cpu) -> Timing:
+def enter_export(role: str, folder: Path, name: str, feeds: Feeds, target: Target) -> Timing:
     """It was checked when it was exported."""
-    model: Any = load(folder, target.threads)[name]
+    model: Any = load(folder, target.threads if isinstance(target, Cpu) else None)[name]
     model.run(None, feeds)
     _opened[role] = model
     contenders.enter_call(role, partial(model.run, None, feeds))
@@ -41,7 +41,7 @@ def enter_export(role: str, folder: Path, name: str, feeds: Feeds, target: Cpu) 
 
 
 def enter_peer(
-    peer: Peer, path: Path, feeds: Feeds, expected: Sequence[Any] | None, target: Cpu
+    peer: Peer, path: Path, feeds: Feeds, expected: Sequence[Any] | None, target: Target
 ) -> Timing:
     """Check each way in which the peer can run the model, in float32 unless it is not counted."""
     failure, entered = Timing(status="unsupported", message="it does not run ONNX models"), False
@@ -62,7 +62,7 @@ def enter_peer(
 
 
 def turn_times(role: str, feeds: Feeds) -> list[list[float]]:
-    """For each turn, the milliseconds of each node of ours, or those of the host."""
+    """For each turn, the milliseconds of each node of ours on the CPU, or else of the whole."""
     model, clocks = _opened[role], []
     values = model.checked(feeds)
     for turn in model.turns:
@@ -81,14 +81,14 @@ def turn_times(role: str, feeds: Feeds) -> list[list[float]]:
 
 def _clock(call: Any, given: Sequence[Any]) -> Callable[[], Sequence[float]]:
     call = call.call_for(given) if isinstance(call, SizedTurn) else call
-    if isinstance(call, NativeTurn):
+    if isinstance(call, NativeTurn) and call.entry.get("clock") is not None:
         dense = [np.array(x, order="C") for x in call.arguments(given)]
         profile = Profile(call.bound, call.entry, dense)
         return lambda: profile.node_ms().tolist()
 
-    def host_ms() -> list[float]:
+    def turn_ms() -> list[float]:
         started = time.perf_counter()
         call(given)
         return [(time.perf_counter() - started) * 1e3]
 
-    return host_ms
+    return turn_ms

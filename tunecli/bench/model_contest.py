@@ -52,13 +52,12 @@ class ModelContest(Turns):
         expected = None if model.example.is_random else model.example.expected
         given = model.path.absolute(), model.feeds, expected, target
         calls = [(w, (model_contenders.enter_peer, peer, *given)) for peer, w in self.peers.items()]
-        entered: dict = dict(zip(self.peers, arena.together(calls), strict=True))
+        entered: dict = dict(zip(self.peers, self.enter_all(calls, target), strict=True))
         # A peer's own precision is shown only where it is another.
         shown = {p: t for p, t in entered.items() if p.counted or t.status != "unsupported"}
         return self.entries(ours, timings, shown, target, cold=False)
 
     def _parts(self) -> Iterator[Part]:
-
         model = self.model
         plan = read_plan(self.folder, model.name, read_manifest(self.folder)[model.name])
         times = self.arena.alone(self.ours[0], model_contenders.turn_times, OURS, model.feeds)
@@ -66,6 +65,9 @@ class ModelContest(Turns):
             if share.piece and len(own_ms) == len(turn["nodes"]):
                 for node, ms in zip(turn["nodes"], own_ms, strict=True):
                     yield Part(name=node["name"], op=node["op"], ms=ms, template=node["template"])
+            elif share.piece:  # on a GPU, which has no clock between the nodes
+                name = f"{turn['nodes'][0]['name']} to {turn['nodes'][-1]['name']}"
+                yield Part(name=name, op="nodes on the GPU", ms=sum(own_ms))
             else:
                 name, op, why = model.heaviest(share.places)
                 yield Part(name=name, op=op, ms=sum(own_ms), host=True, why=why)

@@ -30,7 +30,7 @@ from tunecli.measure.pool import kernel_worker
 from tunecli.measure.worker import SETUP_TIMEOUT_S, Worker, WorkerLost
 from tunecli.ops.loading import load_plugins
 from tunecli.ops.workload import Workload
-from tunecli.peers import OPENVINO_DEFAULT, PEERS, choose_peers
+from tunecli.peers import choose_peers
 from tunecli.targets.backend import split_target
 from tunecli.tuning.plan import make_plans
 
@@ -49,14 +49,7 @@ def bench(
 ) -> Results:
     """Our kernels run in so many `processes`, and each peer in one of its own."""
     kind, _ = split_target(settings.target)
-    if models and kind != "x86":
-        raise InputError(
-            f"{models[0].path}: `bench` times whole models on x86 only. `tunecli import` gives "
-            "its layers as workloads for a GPU"
-        )
-    peers = choose_peers(against, kind)
-    if models and PEERS["openvino"] in peers:
-        peers.append(OPENVINO_DEFAULT)
+    peers = choose_peers(against, kind, bool(models))
     with Arena() as arena, tempfile.TemporaryDirectory(prefix="tunecli-") as folder:
         exported = export_models(models, settings, Path(folder, "models")).results if models else []
         ours = [arena.add(kernel_worker(settings))]
@@ -99,7 +92,7 @@ def bench(
             workload = plan.workload
             arena.timeout_s = settings.timeout or max(SETUP_TIMEOUT_S, workload.op.flops() / 2e8)
             kernel = baseline.kernel_for(workload.name, workload.key) if baseline else None
-            entered = {peer: w for peer, w in rivals.items() if peer != OPENVINO_DEFAULT}
+            entered = {peer: w for peer, w in rivals.items() if peer.runs_on(kind)}
             result = Contest(arena, ours, entered, kernel, Path(folder), plan).run(undecided)
             finish(result, workload.origin)
         for model, result in zip(models, exported, strict=True):

@@ -17,6 +17,7 @@ class Peer:
     module: str
     needs: tuple[str, ...]  # packages to import
     devices: tuple[str, ...] = ("x86",)
+    model_devices: tuple[str, ...] = ()  # others, on which it runs only whole models
     limitable: bool = True  # can be held to an older instruction set
     counted: bool = True  # in the ratio
     own_layout: bool = False  # its time leaves out converting from the workload's layout, and back
@@ -25,6 +26,9 @@ class Peer:
     def blocked(self) -> tuple[str, ...]:
         """Modules that its process must not import. OpenVINO reports its use if it can."""
         return ("openvino_telemetry", *(() if "torch" in self.needs else ("torch",)))
+
+    def runs_on(self, kind: str, models: bool = False) -> bool:
+        return kind in self.devices or (models and kind in self.model_devices)
 
     def library(self) -> Any:
         return importlib.import_module(f"{__name__}.{self.module}")
@@ -59,14 +63,27 @@ PEERS = {
     peer.name: peer
     for peer in (
         Peer("torch", "pytorch", ("torch",), ("x86", "cuda")),
-        Peer("onnxruntime", "onnx_runtime", ("onnx", "onnxruntime"), limitable=False),
+        Peer(
+            "onnxruntime",
+            "onnx_runtime",
+            ("onnx", "onnxruntime"),
+            model_devices=("cuda",),
+            limitable=False,
+        ),
         Peer("openvino", "open_vino", ("onnx", "openvino")),
         Peer("ncnn", "ncnn_net", ("ncnn",), limitable=False, own_layout=True),
     )
 }
 TF32 = Peer("torch_tf32", "pytorch", ("torch",), ("cuda",), counted=False)
+ONNX_TF32 = Peer(
+    "onnxruntime_tf32", "onnx_runtime", ("onnx", "onnxruntime"), (), ("cuda",), counted=False
+)
 # For whole models. Left alone, OpenVINO computes in bfloat16 where the CPU has that.
-OPENVINO_DEFAULT = Peer("openvino_default", "open_vino", ("onnx", "openvino"), counted=False)
+OPENVINO_DEFAULT = Peer(
+    "openvino_default", "open_vino", ("onnx", "openvino"), (), ("x86",), counted=False
+)
+# Each peer in the lower precision that it takes by itself, which is shown beside it.
+AS_SHIPPED = {"torch": TF32, "onnxruntime": ONNX_TF32, "openvino": OPENVINO_DEFAULT}
 
 # The first of these features that a target has, and oneDNN's, ATen's and MKL's names for it.
 _LEVELS = {
@@ -90,19 +107,23 @@ def _limit(target: Target) -> tuple[str, str, str] | None:
     return None
 
 
-def choose_peers(lists: Sequence[str], kind: str) -> list[Peer]:
-    """The peers that `--against` names, for a target of this kind."""
+def choose_peers(lists: Sequence[str], kind: str, models: bool = False) -> list[Peer]:
+    """The peers that `--against` names, for a target of this kind, and perhaps whole models."""
     names = [name for text in lists for name in text.lower().replace(",", " ").split()]
     peers = []
     for name in dict.fromkeys(names):
         if name not in PEERS:
             raise InputError(f"unknown peer {name!r} in --against: {suggest(name, PEERS)}")
         peer = PEERS[name]
-        if kind not in peer.devices:
-            raise InputError(f"{name} is timed only on the CPU: use --against torch with {kind}")
+        if not peer.runs_on(kind, models):
+            raise InputError(
+                f"{name} is timed only on the CPU here: with {kind}, use --against torch for "
+                "layers, and --against onnxruntime for a whole model"
+            )
         if missing := [need for need in peer.needs if not importlib.util.find_spec(need)]:
             raise InputError(
                 f"--against {name} needs {' and '.join(missing)}: pip install 'tunecli[peers]'"
             )
         peers.append(peer)
-    return [*peers, TF32] if peers and kind in TF32.devices else peers
+    beside = (AS_SHIPPED[peer.name] for peer in peers if peer.name in AS_SHIPPED)
+    return [*peers, *(peer for peer in beside if peer.runs_on(kind, models))]

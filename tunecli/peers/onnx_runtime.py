@@ -10,7 +10,8 @@ from typing import Any
 import onnxruntime
 import psutil
 
-from tunecli.core.machine import Cpu, physical_cores
+from tunecli.core.errors import InputError
+from tunecli.core.machine import Cpu, Target, physical_cores
 from tunecli.ops.base import Arrays
 from tunecli.peers import (  # noqa: F401  (they register)
     Peer,
@@ -21,10 +22,18 @@ from tunecli.peers import (  # noqa: F401  (they register)
 from tunecli.peers.onnx_graph import element_type, streaming, ways
 
 VERSION = onnxruntime.__version__
+_ON_GPU = "CUDAExecutionProvider"
 
 
-def set_up(peer: Peer, target: Cpu) -> None:
+def set_up(peer: Peer, target: Target) -> None:
     onnxruntime.disable_telemetry_events()
+    if not isinstance(target, Cpu):
+        if _ON_GPU not in onnxruntime.get_available_providers():
+            raise InputError(
+                f"onnxruntime {VERSION} cannot use the GPU: install onnxruntime-gpu in its place"
+            )
+        onnxruntime.preload_dlls()  # finds cuDNN in NVIDIA's Python packages
+        return
     # One pool for all sessions: an idle session's own would spin beside the one being timed.
     onnxruntime.set_global_thread_pool_sizes(target.threads, 1)
 
@@ -46,8 +55,19 @@ def _session(model: bytes | Path) -> Any:
     return session
 
 
-def open_model(path: Path, feeds: Arrays, target: Cpu, own_precision: bool) -> Callable[[], Any]:
-    return partial(_session(path).run, None, feeds)
+def _gpu_session(path: Path, tf32: bool) -> Any:
+    """It would go on with the CPU where its CUDA libraries fail, and that time would mislead."""
+    options = {"use_tf32": int(tf32), "cudnn_conv_algo_search": "EXHAUSTIVE"}
+    session = onnxruntime.InferenceSession(path, providers=[(_ON_GPU, options)])
+    if _ON_GPU not in session.get_providers():
+        raise RuntimeError("it could not load CUDA or cuDNN")
+    session.disable_fallback()
+    return session
+
+
+def open_model(path: Path, feeds: Arrays, target: Target, own_precision: bool) -> Callable[[], Any]:
+    session = _session(path) if isinstance(target, Cpu) else _gpu_session(path, own_precision)
+    return partial(session.run, None, feeds)
 
 
 def compile_model(model: bytes, feeds: Arrays, outputs: Arrays, target: Cpu) -> Callable[[], Any]:

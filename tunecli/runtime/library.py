@@ -72,6 +72,10 @@ class Library(Mapping[str, Any]):
             if entry["workload"].get("variable"):  # the one kind that needs the compiler to run
                 return import_module("tunecli.tuning.per_size").PerSize(kernel, entry)
             return kernel
+        if machine["target"] == "cuda":  # a model, whose threads are those of its host
+            from tunecli.runtime.model_files import open_model
+
+            return open_model(self.folder, name, entry, self._threads or usable_cores())
         require_platform("x86")
         if missing := sorted(set(entry["features"]) - host_features()):
             raise InputError(

@@ -11,7 +11,7 @@ from scipy.special import bdtr, stdtrit
 
 from tunecli.core.errors import InputError
 from tunecli.core.results import Result, Results
-from tunecli.peers import TF32
+from tunecli.peers import AS_SHIPPED
 
 # The worst first. The first three fail the gate.
 Verdict = Literal[
@@ -157,8 +157,9 @@ def differences(
 
 
 def against_fastest(ratios: Mapping[str, float]) -> float:
-    """The least of the peers' ratios. TF32 is less exact, and so is only shown beside them."""
-    return min((r for name, r in ratios.items() if r > 0 and name != TF32.name), default=np.nan)
+    """The least of the peers' ratios. A lower precision, such as TF32, is only shown."""
+    shown = {peer.name for peer in AS_SHIPPED.values()}
+    return min((r for name, r in ratios.items() if r > 0 and name not in shown), default=np.nan)
 
 
 def kernel_differences(base: Choice, new: Choice) -> list[str]:
