@@ -16,6 +16,7 @@ const char* run_grid(void (*entry)(void**), void** arguments, dim3 grid, dim3 bl
 
 namespace {
 constexpr int kInvalid = 1, kOutOfMemory = 2, kNotReady = 600, kLaunchFailed = 719;
+constexpr int kCaptureSpoilt = 901;
 constexpr size_t kPage = 4096, kMostShared = 227 << 10;
 const char* fault;  // as on a GPU, it makes every later call fail
 std::map<void*, std::pair<void*, size_t>> mappings;
@@ -35,6 +36,9 @@ struct Node { Launch launch; void (*function)(void**); std::vector<void*> values
 using Graph = std::vector<Node>;
 std::map<void*, Graph*> captures;
 std::map<void*, int> argument_counts;
+// A capture in the global mode, which is torch's, is spoilt by calls that wait for the GPU.
+bool strict_capture, spoilt;
+int waited() { return spoilt |= strict_capture, status(); }
 }  // namespace
 
 extern "C" {
@@ -64,6 +68,7 @@ int cuGetErrorString(int code, const char** name) { return cuGetErrorName(code, 
 // An allocation starts as NaN, and ends at a page that may not be touched.
 int cudaMalloc(void** pointer, size_t bytes) {
   size_t used = (bytes + 15) / 16 * 16, pages = (used + kPage - 1) / kPage * kPage;
+  waited();
   if (bytes > 1ul << 30) return kOutOfMemory;
   auto* start = (char*)mmap(nullptr, pages + 2 * kPage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   mprotect(start + kPage, pages, PROT_READ | PROT_WRITE);
@@ -71,7 +76,9 @@ int cudaMalloc(void** pointer, size_t bytes) {
   mappings[*pointer = start + kPage + pages - used] = {start, pages + 2 * kPage};
   return 0;
 }
-int cudaFree(void* pointer) { return munmap(mappings[pointer].first, mappings[pointer].second); }
+int cudaFree(void* pointer) {
+  return waited(), munmap(mappings[pointer].first, mappings[pointer].second);
+}
 int cudaMemcpyAsync(void* to, const void* from, size_t bytes) {
   return memcpy(to, from, bytes), status();
 }
@@ -104,9 +111,12 @@ int cuLaunchKernelEx(const Launch* l, void (*function)(void**), void** arguments
 }
 
 int cuStreamCreate(void** stream) { return *stream = new char, 0; }
-int cuStreamBeginCapture(void* stream) { return captures[stream] = new Graph, 0; }
+int cuStreamBeginCapture(void* stream, int mode) {
+  return strict_capture = mode == 0, spoilt = false, captures[stream] = new Graph, 0;
+}
 int cuStreamEndCapture(void* stream, Graph** graph) {
-  return *graph = captures[stream], captures.erase(stream), 0;
+  *graph = captures[stream], captures.erase(stream), strict_capture = false;
+  return spoilt ? kCaptureSpoilt : 0;
 }
 int cuGraphInstantiateWithFlags(Graph** instance, Graph* graph) { return *instance = graph, 0; }
 int cuGraphExecDestroy(Graph* graph) { return delete graph, 0; }
@@ -131,8 +141,8 @@ int cudaGetDevice(int* device) { return *device = selected, 0; }
 int cuCtxGetDevice(int* device) { return cudaGetDevice(device); }
 int cudaSetDevice(int device) { return selected = device, 0; }
 #define RETURNS(value, name) int name() { return value; }
-RETURNS(status(), cuCtxSynchronize) RETURNS(status(), cuEventSynchronize)
-RETURNS(status(), cudaStreamSynchronize) RETURNS(0, cudaPeekAtLastError)
+RETURNS(waited(), cuCtxSynchronize) RETURNS(status(), cuEventSynchronize)
+RETURNS(waited(), cudaStreamSynchronize) RETURNS(0, cudaPeekAtLastError)
 RETURNS(0, cuModuleUnload) RETURNS(0, cuLaunchHostFunc)
 RETURNS(0, cudaGetLastError) RETURNS(0, cudaMemGetInfo)
 RETURNS(0, cuMemHostRegister_v2) RETURNS(0, cuMemHostUnregister)

@@ -95,6 +95,17 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def torch_on_gpu() -> Any:
+    """The module `torch`, if this program has used a GPU through it. Otherwise None."""
+    cuda = getattr(torch := sys.modules.get("torch"), "cuda", None)
+    return torch if cuda and cuda.is_initialized() else None
+
+
+def is_capturing() -> bool:
+    """Whether torch's current stream is recording a CUDA graph."""
+    return (torch := torch_on_gpu()) is not None and torch.cuda.is_current_stream_capturing()
+
+
 def address(dense: Any) -> int:
     return dense.ctypes.data if isinstance(dense, np.ndarray) else dense.data_ptr()
 

@@ -1,5 +1,6 @@
 """Running kernels on an NVIDIA GPU, through TVM's CUDA runtime and without its compiler."""
 
+import contextlib
 import ctypes
 import mmap
 import sys
@@ -15,7 +16,7 @@ import tvm_ffi
 
 from tunecli.core.errors import InputError
 from tunecli.core.tensors import Signature, Tensor, numpy_dtype
-from tunecli.runtime.arrays import Slot, is_torch
+from tunecli.runtime.arrays import Slot, is_capturing, is_torch, torch_on_gpu
 from tunecli.runtime.cuda_driver import (
     NoGpu,
     checked,
@@ -31,6 +32,17 @@ from tunecli.runtime.modules import open_module
 
 _ALIGNMENT = 16  # kernels load this many bytes at a time
 
+_dropped: list[tuple[int, Any]] = []  # tensors that are still to be freed, each with its GPU
+
+
+def _free_dropped() -> None:
+    """Not during a capture, which that would spoil. The garbage collector may run at any time."""
+    with contextlib.suppress(IndexError):  # another thread took the last
+        while _dropped and not is_capturing():
+            device, tensor = _dropped.pop()
+            with selected(device):
+                del tensor
+
 
 class DeviceArray:
     """A dense array on the GPU, for callers without torch. It is used on the default stream."""
@@ -38,19 +50,29 @@ class DeviceArray:
     def __init__(self, shape: Sequence[int], dtype: str, device: int = 0) -> None:
         self.shape, self.dtype, self.device = tuple(shape), dtype, device
         self.nbytes = Tensor("", self.shape, dtype).nbytes
-        item, place = tvm_ffi.dtype(dtype), tvm_ffi.device("cuda", device)
+        _free_dropped()
         try:
-            self._tensor = self._tvm("AllocWithScope", self.shape, item, place, None)
+            self._tensor = self._allocated()
+        except MemoryError:
+            if not (torch := torch_on_gpu()):
+                raise
+            torch.cuda.empty_cache()  # torch keeps all that it has ever needed
+            self._tensor = self._allocated()
+        self._address = self._tensor.data_ptr()
+
+    def _allocated(self) -> Any:
+        item, place = tvm_ffi.dtype(self.dtype), tvm_ffi.device("cuda", self.device)
+        try:
+            return self._tvm("AllocWithScope", self.shape, item, place, None)
         except RuntimeError as error:
             if "out of memory" not in str(error):
                 raise
             raise MemoryError(f"cannot allocate {self.nbytes:,} bytes on the GPU") from None
-        self._address = self._tensor.data_ptr()
 
     def __del__(self) -> None:
         if "_tensor" in vars(self) and not sys.is_finalizing():
-            with selected(self.device):
-                del self._tensor
+            _dropped.append((self.device, vars(self).pop("_tensor")))
+            _free_dropped()
 
     def _tvm(self, function: str, *args: Any) -> Any:
         with selected(self.device):
@@ -58,9 +80,12 @@ class DeviceArray:
 
     @classmethod
     def of(cls, array: np.ndarray, device: int = 0) -> Self:
-        copy, dense = cls(array.shape, array.dtype.name, device), np.ascontiguousarray(array)
-        copy._tvm("CopyFromBytes", copy, ctypes.c_void_p(dense.ctypes.data), copy.nbytes)
-        return copy
+        return cls(array.shape, array.dtype.name, device).filled_from(array)
+
+    def filled_from(self, array: np.ndarray) -> Self:
+        dense = np.ascontiguousarray(array)
+        self._tvm("CopyFromBytes", self, ctypes.c_void_p(dense.ctypes.data), self.nbytes)
+        return self
 
     def numpy(self) -> np.ndarray:
         return self._copy_into(np.empty(self.shape, numpy_dtype(self.dtype)))
@@ -174,6 +199,23 @@ class CudaKernel(Kernel):
 class _BoundToGpu(BoundKernel):
     """NumPy arrays are copied to the GPU, and their results back."""
 
+    def __init__(self, kernel: Kernel, tensors: dict[str, Any]) -> None:
+        super().__init__(kernel, tensors)
+        self._copying = threading.Lock()
+
+    @cached_property
+    def _copies(self) -> tuple[list[Any], list[Any]]:
+        """Of the inputs and outputs. Allocating them would take longer than a small model."""
+        return [s.empty(None) for s in self._slots], [s.empty(None) for s in self._outputs]
+
+    def _through_copies(self, args: tuple[np.ndarray, ...]) -> list[np.ndarray]:
+        for slot, array in zip(self._slots, args, strict=True):
+            slot.check(array)
+        with self._copying:
+            inputs, outputs = self._copies
+            self._launch([*map(DeviceArray.filled_from, inputs, args), *outputs])
+            return [output.numpy() for output in outputs]
+
     def _convert_and_call(self, args: tuple[Any, ...], named: dict[str, Any], out: Any) -> Any:
         single = len(self._outputs) == 1
         outs = [] if out is None else [out] if single else list(out)
@@ -184,10 +226,13 @@ class _BoundToGpu(BoundKernel):
             raise TypeError(f"out must hold {len(self._outputs)} arrays")
         for slot, wanted in zip(self._outputs, outs, strict=False):
             slot.check(wanted)
-        found = super()._convert_and_call(args, named, None)
-        results = [
-            r.cpu().numpy() if is_torch(r) else r.numpy() for r in ([found] if single else found)
-        ]
+        plain = len(args) == len(self._slots) and not named and not self._held
+        if plain and all(isinstance(x, np.ndarray) for x in args):
+            results = self._through_copies(args)
+        else:
+            found = super()._convert_and_call(args, named, None)
+            found = [found] if single else found
+            results = [r.cpu().numpy() if is_torch(r) else r.numpy() for r in found]
         for wanted, result in zip(outs, results, strict=False):
             wanted[...] = result
         return (outs or results)[0] if single else tuple(outs or results)
@@ -199,8 +244,7 @@ _open_for_good = cache(open_module)
 
 def open_kernel(name: str, path: Path, arch: str, signature: Signature) -> CudaKernel:
     """An exported kernel, for torch's current device or else the first."""
-    torch = sys.modules.get("torch")
-    device = torch.cuda.current_device() if torch and torch.cuda.is_initialized() else 0
+    device = torch.cuda.current_device() if (torch := torch_on_gpu()) else 0
     try:
         found = device_facts(device)
     except NoGpu as error:

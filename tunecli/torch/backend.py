@@ -22,6 +22,8 @@ from tunecli.models.choice import best_build
 from tunecli.models.compiler import Compiler
 from tunecli.models.tuning import tune_once
 from tunecli.runtime.admission import Admission, refusal
+from tunecli.runtime.arrays import is_capturing
+from tunecli.torch import gpu
 from tunecli.torch.assembly import assembled, untouched
 from tunecli.torch.dynamic import Dynamic
 from tunecli.torch.leftovers import explanation, host_share, warn_if_mostly_left
@@ -154,6 +156,9 @@ class _ByShape:
             if self._for_all_sizes:
                 return self._for_all_sizes
             if sizes not in self._functions:
+                if is_capturing():
+                    gpu.warn_of_capturing_too_early()
+                    return self._in_pytorch
                 if not self._has_earned_kernels(sizes):
                     return self._in_pytorch
                 self._functions[sizes] = self._compiled(args, self._options)
@@ -221,7 +226,7 @@ def _depends_on_data(node: fx.Node) -> bool:
 def _build(runners: Sequence[Runner], arguments: dict[fx.Node, Any], options: Options) -> None:
     settings = options.settings
     if runners[0].device.type == "cuda":
-        settings = settings.model_copy(update={"target": "cuda"})
+        settings = settings.model_copy(update={"target": gpu.target_for(runners[0].device)})
     if options.tunes:
         settings = tune_once([runner.piece.graph for runner in runners], settings)
     with Compiler(settings) as compiler:

@@ -4,7 +4,7 @@ import contextlib
 import ctypes
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -14,8 +14,9 @@ from torch import fx
 from tunecli.models.agreement import AGREEMENT
 from tunecli.models.cache import Cache
 from tunecli.models.compiler import Built
+from tunecli.runtime.arrays import is_capturing
 from tunecli.runtime.kernel import BoundKernel
-from tunecli.torch import assembly
+from tunecli.torch import assembly, gpu
 from tunecli.torch.dynamic import value_at
 from tunecli.torch.translation import Piece, Translation, memory_order
 from tunecli.torch.watching import Watch, address, as_array
@@ -42,6 +43,7 @@ class Runner:
     def use(self, built: Built, cache: Cache) -> None:
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1):
             self.built, self._cache, self._kernel = built, cache, built.open()
+        self._on_gpu = built.entry["machine"]["target"] == "cuda"
         self._checked = bool(cache.read(f"{built.key}_checked"))
 
     def sources(self, weights: Sequence[Any]) -> dict[str, Any]:
@@ -70,6 +72,8 @@ class Runner:
         return layouts, [torch.empty(n, dtype=torch.uint8, device="cpu") for n in counts]
 
     def __call__(self, weights: Tensors, inputs: Tensors, sizes: Sequence[int]) -> Tensors:
+        if self._on_gpu and is_capturing():
+            return self._capture(weights, inputs, sizes)
         if not self._checked:
             return self._call_and_check(weights, inputs, sizes)
         return self._run(weights, inputs, sizes)
@@ -79,6 +83,19 @@ class Runner:
         if not (watch and bound and watch.holds(weights)):
             del watch, bound  # the old packed weights are freed before new ones are made
             bound = self._bind(weights)
+        return self._launch(bound, inputs, sizes)
+
+    def _capture(self, weights: Tensors, inputs: Tensors, sizes: Sequence[int]) -> Tensors:
+        """Into a CUDA graph. Nothing may wait for the GPU meanwhile, as checking and packing do."""
+        watch, bound = self._bindings.get(tuple(map(address, weights)), (None, None))
+        if self._checked and watch and bound and watch.is_untouched(weights):
+            gpu.keep_for_graph(bound, weights)
+            return self._launch(bound, inputs, sizes)
+        if self._disagreements < _MOST_DISAGREEMENTS:
+            gpu.warn_of_capturing_too_early()
+        return self._original(*weights, *inputs, *sizes)
+
+    def _launch(self, bound: BoundKernel, inputs: Tensors, sizes: Sequence[int]) -> Tensors:
         dense = [x.permute(order) for x, order in zip(inputs, self._input_orders, strict=True)]
         layouts, telling = self._at_sizes(sizes)
         outputs, written = [], []
@@ -101,7 +118,7 @@ class Runner:
 
     def _call_and_check(self, weights: Tensors, inputs: Tensors, sizes: Sequence[int]) -> Tensors:
         """New code must first give PyTorch's own result, on real weights and inputs."""
-        with _without_tf32(self.device):
+        with gpu.without_tf32() if self._on_gpu else contextlib.nullcontext():
             theirs = self._original(*weights, *inputs, *sizes)
         if self._disagreements >= _MOST_DISAGREEMENTS:
             return theirs
@@ -119,28 +136,6 @@ class Runner:
                 stacklevel=2,
             )
         return theirs
-
-
-@contextlib.contextmanager
-def _without_tf32(device: Any) -> Iterator[None]:
-    """Over a whole model, its rounding could hide a mistake, or pass for one."""
-    if device.type != "cuda":
-        yield
-        return
-    strict: Any
-    cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-    if hasattr(cudnn, "conv"):
-        kinds, name, strict = (cudnn.conv, matmul), "fp32_precision", "ieee"
-    else:  # before PyTorch 2.9
-        kinds, name, strict = (cudnn, matmul), "allow_tf32", False
-    before = [getattr(kind, name) for kind in kinds]
-    try:
-        for kind in kinds:
-            setattr(kind, name, strict)
-        yield
-    finally:
-        for kind, setting in zip(kinds, before, strict=True):
-            setattr(kind, name, setting)
 
 
 def _agree(ours: Any, theirs: Any) -> bool:

@@ -3,6 +3,9 @@
 A storage is marked copy-on-write. With one owner nothing is ever copied, but any write clears the
 mark, even one through `.data`, which version counters miss. A weight that cannot be marked, or a
 PyTorch without the mark, is compared in full at each call instead.
+
+The replay of a CUDA graph writes without torch's knowing. So of the weights that are being trained
+on a GPU, one is compared in full as well: an optimiser's step changes them all.
 """
 
 import contextlib
@@ -59,12 +62,19 @@ class Watch:
                 self._digests[place] = _digest(tensor)
             else:
                 self._copies[place] = tensor.detach().contiguous().clone()
+        self._trained = _copy_of_one_in_training(tensors)
         storages = (tensor.untyped_storage() for tensor in tensors)
         self._references = [weakref.ref(storage, lambda _: when_freed()) for storage in storages]
 
+    def is_untouched(self, tensors: Sequence[Any]) -> bool:
+        """As far as the marks can tell, without reading any tensor."""
+        return not (self._stale or self._copies) and all(map(_is_marked, tensors))
+
     def holds(self, tensors: Sequence[Any]) -> bool:
         """`tensors` lie at the addresses of those that were given first."""
-        if not (self._stale or self._copies) and all(map(_is_marked, tensors)):
+        if self._trained and not _same_bits(tensors[self._trained[0]], self._trained[1]):
+            return False
+        if self.is_untouched(tensors):
             return True
         doubted = [at for at in self._digests if self._stale or not _is_marked(tensors[at])]
         # Reading through a pointer clears the mark too.
@@ -73,6 +83,7 @@ class Watch:
                 self._stale = True
                 return False
         self._stale = False
+        self._trained = self._trained or _copy_of_one_in_training(tensors)
         return all(_same_bits(tensors[place], copy) for place, copy in self._copies.items())
 
     def _mark(self, tensor: Any) -> bool:
@@ -89,6 +100,15 @@ class Watch:
                 return False
         _watches.setdefault(storage, weakref.WeakSet()).add(self)
         return _is_marked(tensor)
+
+
+def _copy_of_one_in_training(tensors: Sequence[Any]) -> tuple[int, Any] | None:
+    """The largest that is on a GPU and has a gradient, with its place."""
+    places = [at for at, x in enumerate(tensors) if x.is_cuda and x.is_leaf and x.grad is not None]
+    if not places:
+        return None
+    place = max(places, key=lambda at: tensors[at].numel())
+    return place, tensors[place].detach().contiguous().clone()
 
 
 def _has_other_holders(storage: Any) -> bool:

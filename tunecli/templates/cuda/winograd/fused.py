@@ -52,7 +52,7 @@ class _Fusion:
         self.shape = fused_shape(self.readable, self.axis)
 
     def engine(self, c: Config) -> Fused:
-        return Fused(*block_of(c, 2 * LINE // c["halves"]), self.axis)
+        return Fused(*block_of(c, 2 * LINE // c["halves"]), axis=self.axis)
 
     def product(self, c: Config, readable: Layer | None = None) -> Product:
         kind = RelayedFusedProduct if c["relay"] else FusedProduct

@@ -11,7 +11,7 @@ a tile's four inputs are its own row of both planes, and the next row of both.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
@@ -37,7 +37,7 @@ def halo_of(axis: Axis) -> int:
 class Fused(Scaled):
     """A step has a weight tile for each point."""
 
-    axis: Axis
+    axis: Axis = field(kw_only=True)
 
     @property
     def planes(self) -> int:
