@@ -42,6 +42,7 @@ class Cpu:
     l3_bytes: int
     l3_caches: int = 1  # each of `l3_bytes`: a server has one for each socket or group of cores
     cold: bool = False  # for estimates: the caches hold nothing when a call starts
+    searching: bool = False  # for templates: many candidates of this kernel will be built
     own_profile: CpuProfile | None = None  # in place of the one that comes with tunecli
 
     @property

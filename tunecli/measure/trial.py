@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from tunecli.core.machine import Target, usable_memory_bytes
+from tunecli.core.machine import Cpu, Target, usable_memory_bytes
 from tunecli.core.records import HEADROOM, Cache, Candidate, Outcome
 from tunecli.core.settings import Settings
 from tunecli.measure.oracle import Case, make_cases, poison
@@ -45,6 +45,7 @@ class Job:
     tolerance: float
     target: Target
     cache: Cache = "warm"
+    searching: bool = False  # its kernels share what code they can, and cannot be saved
 
     @property
     def backend(self) -> Backend:
@@ -185,7 +186,10 @@ def prepare(job: Job) -> None:
 
 def program(job: Job, candidate: Candidate) -> Program:
     template = templates(job.target.kind)[candidate.template]
-    return template.build(job.op, job.target, candidate.config)
+    target = job.target
+    if isinstance(target, Cpu):
+        target = replace(target, searching=job.searching)
+    return template.build(job.op, target, candidate.config)
 
 
 def adopt(job: Job, candidate: Candidate, kernel: Compiled) -> None:
@@ -246,8 +250,8 @@ def build(job: Job, candidate: Candidate) -> Outcome:
 
 
 def code_of(job: Job, candidate: Candidate) -> str | None:
-    """The hash of the candidate's code, if it builds."""
-    return build(job, candidate).code
+    """The hash of the candidate's code in a search, if it builds."""
+    return build(replace(job, searching=True), candidate).code
 
 
 def _raised_by_tvm(error: Exception) -> bool:

@@ -5,7 +5,8 @@ import re
 import tempfile
 import time
 from collections.abc import Callable
-from functools import cache
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,7 @@ from tunecli.templates.x86.emit.frame import PIPELINE, cache_sweep
 # Instruction sets that LLVM might use but that give nothing, and would tie a kernel to one vendor.
 _UNWANTED = "sse4a fma4 xop tbm avx512fp16 avxifma avxneconvert avxvnniint8 avxvnniint16".split()
 _UNWANTED += "egpr push2pop2 ppx ndd ccmp nf cf zu".split()
+_KEPT_PARTS = 64
 
 
 def _emitted_pipeline() -> tuple[Any, Any, Any]:
@@ -76,6 +78,21 @@ def lower(program: Program, cpu: Cpu) -> Any:
     return tvm.tirx.build(program.module, llvm, program.pipeline)
 
 
+@dataclass(frozen=True)
+class _Part:
+    name: str  # holds a hash of the function
+    cpu: Cpu
+    function: Any = field(compare=False)
+
+
+@lru_cache(_KEPT_PARTS)
+def _compiled_part(part: _Part) -> Any:
+    functions = tvm.IRModule({part.name: part.function})
+    module = tvm.tirx.build(functions, _llvm_target(part.cpu, True), PIPELINE)
+    module.get_function(part.name)
+    return module
+
+
 class X86(Backend):
     def describe(self, arch: str | None, threads: int | None) -> Cpu:
         features = host = host_features()
@@ -97,6 +114,8 @@ class X86(Backend):
         llvm, module = _llvm_target(target, program.pipeline == PIPELINE), lower(program, target)
         if target.runnable:
             pool.install(pool_module(), load_tvm_library("tvm_runtime"))
+            for name, function in program.parts.items():
+                module.import_module(_compiled_part(_Part(name, target, function)))
             module.get_function("main")  # machine code is made now, while others build too
         source = re.sub(r'!"0x[0-9a-f]+', "", module.inspect_source("ll"))  # names from addresses
         code = hashlib.sha256(f"{program.signature}{llvm}{source}".encode()).hexdigest()[:16]

@@ -4,7 +4,7 @@ import hashlib
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar
@@ -27,6 +27,7 @@ class Program:
     module: Any  # a tvm.IRModule with the functions that `signature` describes
     signature: Signature
     pipeline: str = "default"  # the name of the TVM pipeline that lowers it
+    parts: Mapping[str, Any] = field(default_factory=dict)  # PrimFuncs that it calls by name
 
 
 class Template(ABC):

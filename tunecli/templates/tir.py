@@ -232,10 +232,18 @@ class Emitter:
 
     def view(self, buffer: Any, dtype: str, byte_offset: Expr = 0, name: str = "view") -> Memory:
         """The bytes of a parameter from `byte_offset` on, as a flat array of `dtype`."""
+        flat = self._flat(buffer.data, dtype, name)
+        return Memory(flat, dtype, self.let(self.div(byte_offset, ITEM_BYTES[dtype])))
+
+    def view_at(self, address: Expr, dtype: str, name: str = "view") -> Memory:
+        """The same, from an address that is given as an int64."""
+        return Memory(self._flat(self.tirx.reinterpret("handle", address), dtype, name), dtype)
+
+    def _flat(self, data: Expr, dtype: str, name: str) -> Any:
         stored = "uint16" if dtype == "bfloat16" else dtype  # LLVM's back end has no bfloat16
         flat = self._buffer(name, stored, [1 << 30], "global", ITEM_BYTES[dtype])
-        self.emit(self.tirx.DeclBuffer(flat, data=buffer.data))
-        return Memory(flat, dtype, self.let(self.div(byte_offset, ITEM_BYTES[dtype])))
+        self.emit(self.tirx.DeclBuffer(flat, data=data))
+        return flat
 
     def array(self, dtype: str, size: int, scope: str = "local", name: str = "array") -> Memory:
         return Memory(self._allocate(name, dtype, size, scope), dtype)

@@ -94,7 +94,10 @@ def _tune_until(tuners: list[Tuner], measurer: Measurer, end: float, tell: Calla
             break
         unsolved = [tuner for tuner in open_ones if math.isinf(tuner.best_ms)]
         current = unsolved[0] if unsolved else next_workload(open_ones, current)
-        current.step(measurer, _batch_size(measurer), deadline, tell)
+        # A batch is built before any of it is timed, so one that the deadline cuts is all lost.
+        affordable = (deadline - time.monotonic()) / max(current.trial_s, 0.01)
+        size = min(_batch_size(measurer), max(1, int(affordable)))
+        current.step(measurer, size, deadline, tell)
         closing_s[current] = current.closing_s
     for tuner in sorted(tuners, key=lambda tuner: -tuner.weighted_ms):
         if time.monotonic() + closing_s[tuner] / 2 < end:  # or else the best trial stands

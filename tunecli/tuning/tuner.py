@@ -33,6 +33,7 @@ class Tuner:
 
     def __init__(self, plan: Plan, settings: Settings, model: CostModel) -> None:
         self.plan, self.settings, self._model = plan, settings, model
+        self._job = replace(plan.job, searching=True)
         self.aliases: list[Workload] = []  # other names for the same computation
         self.records = plan.history.records
         self.trials: dict[Candidate, Record] = {}
@@ -43,6 +44,7 @@ class Tuner:
         self._standing = Standing()
         self._by_code: dict[str, Outcome] = {}
         self._clock = 0.0
+        self.trial_s = 0.0  # what a trial of the last batch took
         for record in self.records:
             self._note(record)
 
@@ -127,10 +129,10 @@ class Tuner:
         if not batch or len(batch) < min(size, measurer.width):  # no builder is left idle
             more = self._strategy.propose(min(size, measurer.width) if batch else size)
             batch = list(dict.fromkeys(batch + more))[:size]
-        self.exhausted = not batch
+        self.exhausted, built_from = not batch, time.monotonic()
         leader_ms = self.best_ms if math.isfinite(self.best_ms) else None
         for candidate, outcome in measurer.measure(
-            self.plan.job,
+            self._job,
             batch,
             leader_ms=leader_ms,
             known_code=set(self._by_code),
@@ -140,6 +142,7 @@ class Tuner:
             self._strategy.observe(candidate, self._time_of(outcome))
             self.new_trials += 1
             tell(self, record)
+        self.trial_s = (time.monotonic() - built_from) / max(1, len(batch))
 
     @property
     def finalists(self) -> list[Candidate]:
@@ -175,7 +178,7 @@ class Tuner:
         if not (finalists := self.finalists):
             return
         self._clock = time.monotonic()
-        outcomes, winner = measurer.race(self.plan.job, finalists)
+        outcomes, winner = measurer.race(self._job, finalists)
         for candidate, outcome in outcomes.items():
             self._log("retime", candidate, outcome)
         if winner:

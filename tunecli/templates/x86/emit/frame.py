@@ -34,6 +34,7 @@ class Frame(Regions):
     ) -> None:
         super().__init__(inputs, outputs)
         self.cpu, self.parallel = cpu, parallel
+        self.parts: dict[str, Any] = {}  # see parts.py
 
     @property
     def thread_bytes(self) -> int:
@@ -58,7 +59,7 @@ class Frame(Regions):
             step.run(main)
         functions = {"pack": packer.function("pack")} if self.binds else {}
         functions["main"] = main.function("main")
-        return Program(tvm.IRModule(functions), signature, PIPELINE)
+        return Program(tvm.IRModule(functions), signature, PIPELINE, self.parts)
 
 
 class Function(VectorEmitter):
@@ -67,11 +68,7 @@ class Function(VectorEmitter):
     def __init__(self, frame: Frame, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
         super().__init__(frame.cpu)
         self.frame = frame
-        self._tensors = {t.name: (t, self.parameter(t.name, t.shape, t.dtype)) for t in inputs}
-        self._packed = self._bytes("packed")
-        self._tensors |= {t.name: (t, self.parameter(t.name, t.shape, t.dtype)) for t in outputs}
-        self._scratch = self._bytes("scratch")
-        threads = self.scalar_parameter("threads")
+        threads = self._take_arguments(inputs, outputs)
         self.threads, self._shares = threads if frame.parallel else 1, frame.parallel
         self._called: set[str] = set()
         self.thread: Expr = None
@@ -79,10 +76,22 @@ class Function(VectorEmitter):
         self.pieces: Expr = None
         self.previous_piece: Expr = None  # this thread's, or -1 during its first
         self._unclaimed = self.array("uint8", _MOST_HOMES * LINE_BYTES, name="unclaimed")
-        self._symbols = symbols_in(extent for tensor in inputs for extent in tensor.shape)
-        for symbol in self._symbols:
+        self.symbols = symbols_in(extent for tensor in inputs for extent in tensor.shape)
+        for symbol in self.symbols:
             message = f"the size along {symbol} must be at least {symbol.least}"
             self.require(self.index(symbol.size) >= symbol.least, message)
+
+    def _take_arguments(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Expr:
+        """Gives the number of threads."""
+        self._tensors = {t.name: (t, self.parameter(t.name, t.shape, t.dtype)) for t in inputs}
+        self._packed = self._bytes("packed")
+        self._tensors |= {t.name: (t, self.parameter(t.name, t.shape, t.dtype)) for t in outputs}
+        self._scratch = self._bytes("scratch")
+        return self.scalar_parameter("threads")
+
+    def taken(self, value: Expr) -> Expr:
+        """A number from the code around a part of a kernel. See `parts.py`."""
+        return value
 
     def require(self, condition: Expr, message: str) -> None:
         """Or else the function returns with a ValueError."""
@@ -93,7 +102,7 @@ class Function(VectorEmitter):
 
     def known(self, extent: Extent) -> Extent:
         """`pack` has no freed sizes, and finds its scratch as the tuned size lays it out."""
-        return extent if self._symbols else usual(extent)
+        return extent if self.symbols else usual(extent)
 
     def _bytes(self, name: str) -> Any:
         size = self.tirx.Var(f"{name}_bytes", self.index_dtype)

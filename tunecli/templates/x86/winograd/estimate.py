@@ -21,6 +21,7 @@ _LEAST_FREE_BYTES, _MOST_FREE_BYTES, _PACKED_READS = 16 << 20, 28 << 20, 5
 # default pays for this share of plain sums. In pictures there are too few to count.
 _DOUBTED_IN_SOUND = 0.02
 _DOUBTED_IN_WAVEFORMS = 0.5  # which strided layers shorten, and whose loudness changes far faster
+_UNPAIRED_COST = 0.06  # of the products: trained weights and sparse inputs leave tiles unpaired
 _UNSPILLED_POINTS = 6  # along one axis, whose transform fits in 16 registers
 
 
@@ -184,6 +185,10 @@ class Estimate:
         doubted = _DOUBTED_IN_WAVEFORMS if shortens else _DOUBTED_IN_SOUND
         return doubted / plan.slack * plain_cycles
 
+    def unpairing(self, multiplying: float) -> float:
+        """The plain steps that real data will ask for."""
+        return _UNPAIRED_COST * multiplying * self.plan.paired
+
     def quantities(self) -> dict[str, float]:
         plan, cpu, price = self.plan, self.cpu, self.price
         multiplying, transforming, carrying = (
@@ -216,7 +221,7 @@ class Estimate:
             "scatter_ms": scattering * ms,
             "cold_ms": starting * ms,
             "guard_ms": guarding * ms,
-            "surcharge_ms": (self.surcharge() + self.repairing()) * ms,
+            "surcharge_ms": (self.surcharge() + self.repairing() + self.unpairing(multiplying)) * ms,
             "block": ceil_div(self.row_tiles, self.blocks),
             "depth": plan.depth,
             "unroll": plan.unroll,

@@ -26,6 +26,7 @@ from tunecli.templates.tir import Expr, Memory, ceil_div, ravel, round_up
 from tunecli.templates.x86.conv.algorithm import input_image
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import Frame, Function
+from tunecli.templates.x86.emit.parts import apart
 from tunecli.templates.x86.emit.taps import taps_per_output
 from tunecli.templates.x86.emit.vector import lanes_of
 from tunecli.templates.x86.winograd.repair import Repair
@@ -84,17 +85,10 @@ class Guard:
     def around(self, f: Function) -> Iterator[None]:
         """The body is the fast kernel."""
         region, outputs = self.layer.region, math.prod(self.grid)
-        with f.loop(f.threads) as thread:
-            for verdict in guard.EMPTY, guard.DOUBTED:
-                f.write(f.memory(region("counts"), thread=thread), verdict, 0)
-        with f.parallel(f.pieces_for(survey_cycles(self.layer, f.cpu))):
-            self.survey.run(f)
-            width = f.cpu.vector_bytes
-            with f.each([ceil_div(outputs, width)]) as (vector,):
-                trusted = f.splat(guard.TRUSTED, width, "uint8")
-                f.store_raw(f.memory(region("verdicts")), vector * width, trusted)
-        with f.parallel(f.pieces_for(_judge_cycles(self.layer))):
-            self._judge(f)
+        with apart(f) as part:
+            self._begin(part)
+        with apart(f) as part, part.parallel(part.pieces_for(_judge_cycles(self.layer))):
+            self._judge(part)
         empty, doubted = f.variable(0), f.variable(0)
         with f.loop(f.threads) as thread:
             empty.value += f.read(f.memory(region("counts"), thread=thread), guard.EMPTY)
@@ -106,8 +100,20 @@ class Guard:
         fast = f.let(f.tirx.Or(trusted > enough, doubted.value < 1))
         with f.when(fast):
             yield
-        with f.when(empty.value + doubted.value > 0):
-            self.repair.run(f, everything=f.tirx.Not(fast))
+        with f.when(empty.value + doubted.value > 0), apart(f) as part:
+            self.repair.run(part, everything=part.taken(f.select(fast, 0, 1)) > 0)
+
+    def _begin(self, f: Function) -> None:
+        """The survey. All outputs are trusted until they are judged."""
+        region, width = self.layer.region, f.cpu.vector_bytes
+        with f.loop(f.threads) as thread:
+            for verdict in guard.EMPTY, guard.DOUBTED:
+                f.write(f.memory(region("counts"), thread=thread), verdict, 0)
+        with f.parallel(f.pieces_for(survey_cycles(self.layer, f.cpu))):
+            self.survey.run(f)
+            with f.each([ceil_div(math.prod(self.grid), width)]) as (vector,):
+                trusted = f.splat(guard.TRUSTED, width, "uint8")
+                f.store_raw(f.memory(region("verdicts")), vector * width, trusted)
 
     def _judge(self, f: Function) -> None:
         layer = self.layer

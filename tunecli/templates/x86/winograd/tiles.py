@@ -22,6 +22,7 @@ from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.conv.algorithm import LayerTemplate
 from tunecli.templates.x86.emit.epilogue import Epilogue, Output
 from tunecli.templates.x86.emit.frame import Frame, Function, Range
+from tunecli.templates.x86.emit.parts import apart
 from tunecli.templates.x86.winograd import space as winograd_space
 from tunecli.templates.x86.winograd.estimate import Estimate
 from tunecli.templates.x86.winograd.guarded import Guard
@@ -122,12 +123,15 @@ class Winograd(WinogradPlan):
                 )
 
     def pack(self, f: Function) -> None:
-        super().pack(f)
-        if self.guard:
-            with f.parallel():
-                with f.when(f.piece < 1):  # too little work to share out
-                    self.guard.survey.weigh_channels(f, self.guard.repair)
-                self._transform_weights(f)
+        if not self.guard:
+            super().pack(f)
+            return
+        with apart(f) as part:
+            super().pack(part)
+        with f.parallel():
+            with f.when(f.piece < 1), apart(f) as part:  # too little work to share out
+                self.guard.survey.weigh_channels(part, self.guard.repair)
+            self._transform_weights(f)
 
     def run(self, f: Function) -> None:
         with self.guard.around(f) if self.guard else nullcontext():
