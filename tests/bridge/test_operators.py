@@ -1,7 +1,7 @@
 """Every rule of the translation gives PyTorch's result, and leaves nothing to it."""
 
 import pytest
-from torch_checks import F, assert_close, assert_same, compiled, nn, torch
+from torch_checks import F, assert_close, assert_same, compiled, launches, nn, torch
 
 import tunecli.torch
 from tunecli.torch import slabs
@@ -56,6 +56,26 @@ def test_a_model_of_known_operators_is_one_native_call(kind, shape):
     background = torch.full(shape, -3.0)
     background[..., 1:3, 1:3] = x[..., 1:3, 1:3]
     assert_same(model, fast, background)
+
+
+class Widening(nn.Conv2d):
+    """As the decoder of Wan does in 16 bits."""
+
+    def forward(self, x):
+        y = F.normalize(super().forward(x).float(), dim=1).to(x.dtype)
+        return F.interpolate(y.float(), scale_factor=2.0).type_as(x)
+
+
+@torch.no_grad()
+def test_a_norm_or_a_resize_between_two_casts_stays_in_the_native_call():
+    torch.manual_seed(0)
+    model, x = Widening(4, 8, 1, bias=False).half().eval(), torch.randn(1, 4, 3, 5).half()
+    x *= torch.tensor([0, 1e-3, 1e3]).view(3, 1)  # float16 has no room for these squares
+    assert tunecli.torch.explain(model, x).endswith("keeps about 0% of the work")
+    (fast := compiled(model))(x)
+    with launches() as launch:
+        torch.testing.assert_close(fast(x), model(x), atol=3e-3, rtol=0)
+    assert launch.call_count == 1
 
 
 @pytest.mark.parametrize(("stride", "padding", "dilation"), [(1, 1, 1), (2, 0, 1), (3, 7, 2)])

@@ -24,7 +24,8 @@ Rule = Callable[[Builder, Any, Shape], Any]
 
 RULES: dict[str, Rule] = {}  # by the operator's name, without its overload
 HEAVY = ("convolution", "addmm", "mm")  # those for which a native call is worth making
-_TAKING_SIZES = "view _unsafe_view reshape expand slice native_group_norm interpolate".split()
+_TAKING_SIZES = "view _unsafe_view reshape expand slice native_group_norm".split()
+_TAKING_SIZES += "interpolate", "wide_interpolate"
 _FORMULAS = {
     "add": "self + alpha * other",
     "sub": "self - alpha * other",
@@ -169,7 +170,7 @@ def _pad(b: Builder, a: Any, shape: Shape) -> Any:
     return b.pad(a.self, padding, "constant", a.value)
 
 
-@_rule("interpolate")
+@_rule("interpolate wide_interpolate")
 def _interpolate(b: Builder, a: Any, shape: Shape) -> Any:
     if a.size and symbols_in([*a.size, *a.input.shape[2:]]):
         pairs = list(zip(a.input.shape[2:], a.size, strict=True))
@@ -263,9 +264,15 @@ def _rms_norm(b: Builder, a: Any, shape: Shape) -> Any:
 
 
 @_rule("normalize")
+def _normalize_in_own_type(b: Builder, a: Any, shape: Shape) -> Any:
+    _require(a.input.dtype != "float16", "its eps is too small")
+    return _normalize(b, a, shape)
+
+
+@_rule("wide_normalize")
 def _normalize(b: Builder, a: Any, shape: Shape) -> Any:
     """x / max(‖x‖, eps) is whichever is smaller in size: x / ‖x‖, or x / eps."""
-    _require(a.eps >= 1e-15 and a.input.dtype != "float16", "its eps is too small")
+    _require(a.eps >= 1e-15, "its eps is too small")
     axis = a.dim % len(shape)
     order = [*range(axis), *range(axis + 1, len(shape)), axis]
     x = b.permute(a.input, order)

@@ -39,6 +39,16 @@ _NORMALIZE = _define(
 )
 _PAD = _define("pad(Tensor input, SymInt[] pad, str mode) -> Tensor", F.pad)
 
+
+def _define_wide(op: Any) -> Any:
+    """The same on a 16-bit input, as `op(x.float(), ...).to(x.dtype)`."""
+    schema = str(op._schema).replace("tunecli::", "wide_")
+    return _define(schema, lambda x, *others: op(x.float(), *others).to(x.dtype))
+
+
+_WIDE = {op: _define_wide(op) for op in (_INTERPOLATE, _NORMALIZE)}
+_CASTS = "to", "type", "type_as", "float", "half", "bfloat16"
+
 Call = tuple[Any, ...]  # an operator, then its arguments
 
 
@@ -119,6 +129,32 @@ _SWAPS: dict[Any, Callable[..., Call | None]] = {
 }
 
 
+def _is_cast(node: Any) -> bool:
+    if not (isinstance(node, fx.Node) and node.op == "call_method" and node.target in _CASTS):
+        return False
+    before, after = (each.meta.get("example_value") for each in (node.args[0], node))
+    return torch.is_tensor(before) and torch.is_tensor(after) and before.device == after.device
+
+
+def _take_in_casts(node: fx.Node) -> None:
+    """Models widen a 16-bit tensor for one operator, and narrow its result. Our kernels compute in
+    float32 anyway, and the two casts would send the tensor through PyTorch."""
+    widened, users = node.args[0], list(node.users)
+    if node.target not in _WIDE or not _is_cast(widened) or len(users) != 1:
+        return
+    # Nothing else may see the wide tensors, or write to the input in between.
+    alone = (
+        widened.next is node and len(widened.users) == 1 and "memory_format" not in widened.kwargs
+    )
+    if not (alone and _is_cast(users[0]) and users[0].args[0] is node):
+        return
+    x = widened.args[0]
+    given, wide, result = (each.meta["example_value"].dtype for each in (x, widened, users[0]))
+    if given == result and given in (torch.float16, torch.bfloat16) and wide == torch.float32:
+        node.target, node.args = _WIDE[node.target], (x, *node.args[1:])
+        node.graph.erase_node(widened)  # the other cast now changes nothing
+
+
 def keep_whole(traced: fx.GraphModule) -> None:
     """Rewrite Dynamo's graph, wherever no gradient passes."""
     for node in traced.graph.nodes:
@@ -132,4 +168,5 @@ def keep_whole(traced: fx.GraphModule) -> None:
             continue
         if call := swap(*node.args, **node.kwargs):
             node.target, node.args, node.kwargs = call[0], call[1:], {}
+            _take_in_casts(node)
     traced.recompile()
