@@ -166,7 +166,7 @@ class Tuner:
             return 0.0
         seconds = [self.trials[c].outcome.seconds for c in finalists if c in self.trials]
         # CUDA's pool keeps its kernels, but each turn waits behind a held stream.
-        rebuilt, turns_s = (0.0, 0.22) if self.plan.target.kind == "cuda" else (0.7, 0.1)
+        rebuilt, turns_s = (0.0, 0.22) if self.plan.target.kind == "cuda" else (0.5, 0.1)
         each = [
             s.get("check", 0) + s.get("build", 0) * rebuilt + turns_s + self.best_ms / 40
             for s in seconds
