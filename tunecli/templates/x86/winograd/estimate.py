@@ -221,7 +221,8 @@ class Estimate:
             "scatter_ms": scattering * ms,
             "cold_ms": starting * ms,
             "guard_ms": guarding * ms,
-            "surcharge_ms": (self.surcharge() + self.repairing() + self.unpairing(multiplying)) * ms,
+            "surcharge_ms": (self.surcharge() + self.repairing() + self.unpairing(multiplying))
+            * ms,
             "block": ceil_div(self.row_tiles, self.blocks),
             "depth": plan.depth,
             "unroll": plan.unroll,

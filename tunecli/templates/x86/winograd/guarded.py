@@ -36,6 +36,7 @@ _MAPS = "lower", "upper"
 _MOST_UNROLLED = 16  # inputs of a tile along one axis
 
 _JUDGE_CYCLES = 3  # for an output of an even line
+_WEIGHING_CYCLES = 3.5  # for a weight
 
 
 def _judge_cycles(layer: Layer) -> float:
@@ -50,6 +51,8 @@ def guard_cycles(layer: Layer, cpu: Cpu) -> float:
     reading = costs.stream_cycles(cpu, own, own, read)
     surveying = costs.overlapped(cpu, survey_cycles(layer, cpu) / cpu.threads, reading)
     packing = costs.packing_cycles(layer, 4 * layer.weights / cpu.threads)
+    if not layer.constant_weights:
+        packing += _WEIGHING_CYCLES * layer.weights / cpu.threads
     return surveying + _judge_cycles(layer) / cpu.threads + 2 * costs.LAUNCH_CYCLES + packing
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from operator import add
 
 from tunecli.core.machine import Cpu
@@ -17,6 +18,7 @@ from tunecli.templates.x86.winograd.repair import Repair
 from tunecli.templates.x86.winograd.scales import Balance, ratio
 
 BURST = 4  # vectors of a map that are summed at once, so up to three are read past its end
+_LEAST_TYPICAL = 1e-37  # whose reciprocal is finite
 _TOGETHER = 2  # pixels, which share the loads of the weights
 _MOST_INTERLEAVED = 4  # channels that are cheaper to pull apart than to add across lanes
 
@@ -62,6 +64,8 @@ class Survey:
         size = layer.groups * len(ChannelWeights._fields) * self._padded_channels
         frame.reserve(region("channel_weights"), "float32", size, "packed")
         frame.reserve(region("coherences"), "float32", layer.groups, "packed")
+        frame.reserve(region("panel_coherences"), "float32", layer.groups * self._columns, "shared")
+        frame.reserve(region("evening"), "float32", channels, "shared")  # 1 over `typical`
         frame.reserve(region("pixel_sums"), "float32", len(PixelSums._fields) * lanes**2, "private")
         for role in "lower", "upper":
             size = layer.batch * layer.groups * self.map_size + BURST * lanes
@@ -81,29 +85,39 @@ class Survey:
 
     def weigh_channels(self, f: Function, repair: Repair) -> None:
         """Once all the weights are packed."""
-        with f.loop(self.layer.groups) as group:
+        groups, own = self.layer.groups, self.memory(f, "panel_coherences")
+        with f.loop(groups) as group:  # too little work to share out
             self._weigh_channels(f, group, repair.panels)
-            coherence = f.shuffle([self._coherence(f, repair, group)], [0])
-            f.write(self.memory(f, "coherences"), group, coherence)
+        with f.parallel(), f.each([groups, repair.panels]) as (group, panel):
+            f.write(own, group * repair.panels + panel, self._coherence(f, repair, group, panel))
+        with f.loop(groups) as group:
+            most = f.variable(f.const(0, "float32"))
+            with f.loop(repair.panels) as panel:
+                most.value = f.larger(f.read(own, group * repair.panels + panel), most.value)
+            f.write(self.memory(f, "coherences"), group, most.value)
 
-    def _coherence(self, f: Function, repair: Repair, group: Expr) -> Expr:
+    def _coherence(self, f: Function, repair: Repair, group: Expr, panel: Expr) -> Expr:
         """See `guard.lower_for_coherence`."""
-        lanes, zero = self.lanes, f.splat(0, self.lanes, "float32")
-        typical, most = self._channel_weights(f, group)[1], f.variable(zero)
-        with f.loop(self._columns) as column:
-            by_tap, whole, apart = (f.variable(zero) for _ in range(3))
-            with f.loop(self.layer.taps) as tap:
-                total = f.variable(zero)
-                with f.loop(self.layer.in_channels) as c:
-                    w = f.load(repair.weights(f, group, column, tap, c), 0, lanes)
-                    w = f.let(ratio(f, w, f.splat(f.read(typical, c), lanes)))
-                    total.value += w
-                    apart.value = f.fma(w, w, apart.value)
-                by_tap.value = f.fma(total.value, total.value, by_tap.value)
-                whole.value += total.value
-            together = guard.coherent_energy(f, by_tap.value, whole.value)
-            most.value = f.larger(ratio(f, together, apart.value), most.value)
-        return f.let(f.across(most.value, f.larger))
+        lanes = repair.vectors * self.lanes  # the whole panel is one wide vector
+        zero = f.splat(0, lanes, "float32")
+        evening = self.memory(f, "evening") + group * self.layer.in_channels
+        by_tap, whole, apart = (f.variable(zero) for _ in range(3))
+        with f.loop(self.layer.taps) as tap:
+            total, weights = (
+                f.variable(zero),
+                repair.weights(f, group, panel * repair.vectors, tap, 0),
+            )
+            with f.loop(self.layer.in_channels) as c:
+                w = f.let(f.load(weights, c * lanes, lanes) * f.splat(f.read(evening, c), lanes))
+                total.value += w
+                apart.value = f.fma(w, w, apart.value)
+            by_tap.value = f.fma(total.value, total.value, by_tap.value)
+            whole.value += total.value
+        each = f.let(ratio(f, guard.coherent_energy(f, by_tap.value, whole.value), apart.value))
+        vectors = (
+            f.shuffle([each], range(at, at + self.lanes)) for at in range(0, lanes, self.lanes)
+        )
+        return f.shuffle([f.across(reduce(f.larger, vectors), f.larger)], [0])
 
     def _energies(self, f: Function, group: Expr, c: Expr, column: Expr) -> Memory:
         at = ((group * self.layer.in_channels + c) * self._columns + column) * self.lanes
@@ -166,6 +180,8 @@ class Survey:
             found = least.value, typical, f.across(most.value, f.larger)
             for row, value in zip(rows, found, strict=True):
                 f.store(row, c, f.intrinsic("llvm.sqrt", f.shuffle([value], [0])))
+            size = f.larger(f.read(rows[1], c), f.const(_LEAST_TYPICAL, "float32"))
+            f.write(self.memory(f, "evening"), group * channels + c, f.const(1, "float32") / size)
 
     def run(self, f: Function) -> None:
         """This piece's share of the maps."""

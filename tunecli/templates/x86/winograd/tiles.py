@@ -128,13 +128,16 @@ class Winograd(WinogradPlan):
             return
         with apart(f) as part:
             super().pack(part)
-        with f.parallel():
-            with f.when(f.piece < 1), apart(f) as part:  # too little work to share out
-                self.guard.survey.weigh_channels(part, self.guard.repair)
-            self._transform_weights(f)
+            self.guard.survey.weigh_channels(part, self.guard.repair)
+        if self.layer.constant_weights:
+            with f.parallel():
+                self._transform_weights(f)
 
     def run(self, f: Function) -> None:
         with self.guard.around(f) if self.guard else nullcontext():
+            if self.guard and not self.layer.constant_weights:  # only now is it known to be needed
+                with f.parallel():
+                    self._transform_weights(f)
             self._run_fast(f)
 
     def _run_fast(self, f: Function) -> None:
