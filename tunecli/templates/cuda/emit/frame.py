@@ -27,7 +27,7 @@ MOST_ELEMENTS = 2**31 - 2**20  # indices are 32 bits wide, and padding reaches a
 _ITEM_THREADS = 128
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class EmittedProgram(Program):
     prelude: str = ""  # the device functions that its kernels call
     shared_bytes: int = 0  # the most that one of them asks for at launch
@@ -135,8 +135,15 @@ class Frame(Regions):
         launches = [step for step in self._steps if isinstance(step, Launch)]
         functions = host_functions(signature, starts) | {k.name: k.kernel() for k in launches}
         shared_bytes = max((k.shared_bytes for k in launches), default=0)
-        module, prelude = tvm.IRModule(functions), "".join(self.prelude)
-        return EmittedProgram(module, signature, PIPELINE, prelude, shared_bytes, may_spill, starts)
+        return EmittedProgram(
+            tvm.IRModule(functions),
+            signature,
+            PIPELINE,
+            prelude="".join(self.prelude),
+            shared_bytes=shared_bytes,
+            may_spill=may_spill,
+            starts=starts,
+        )
 
 
 class Queue:
