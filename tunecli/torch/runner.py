@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import math
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -24,6 +25,7 @@ from tunecli.torch.watching import Watch, address, as_array
 Tensors = Sequence[Any]
 
 _MOST_DISAGREEMENTS = 3  # an input such as all zeros can make a model amplify its own rounding
+_SLICE = 1 << 17  # elements
 
 
 class Runner:
@@ -139,11 +141,13 @@ class Runner:
 
 
 def _agree(ours: Any, theirs: Any) -> bool:
-    finite = theirs.isfinite()
-    if not torch.equal(finite, ours.isfinite()):
-        return False
-    rounding = 16 * torch.finfo(ours.dtype).eps
-    wide = torch.promote_types(ours.dtype, torch.float32)
-    ours, theirs = (each.to(wide).where(finite, 0) for each in (ours, theirs))
-    size = [torch.linalg.vector_norm(x, dtype=torch.float64) for x in (ours - theirs, theirs)]
-    return bool(size[0] <= max(AGREEMENT, rounding) * size[1])
+    """In slices, since copies of a large output would raise the process's peak memory."""
+    allowed, norms = max(AGREEMENT, 16 * torch.finfo(ours.dtype).eps), [0.0, 0.0]
+    for pair in zip(*(each.reshape(-1).split(_SLICE) for each in (ours, theirs)), strict=True):
+        finite = pair[1].isfinite()
+        if not torch.equal(finite, pair[0].isfinite()):
+            return False
+        own, other = (each.double().where(finite, 0) for each in pair)
+        sizes = (float(torch.linalg.vector_norm(x)) for x in (own - other, other))
+        norms = list(map(math.hypot, norms, sizes))
+    return norms[0] <= allowed * norms[1]

@@ -16,7 +16,7 @@ from tunecli.templates.x86.winograd.transforms import transform_cycles
 _NEAR_PAGES, _KNOWN_PAGES = 256, 2048  # whose addresses a core finds quickly, and finds at all
 # Packing may add three times the weights for free, within these bounds. For a default, the bytes
 # beyond that count as if they were read from memory so many more times.
-_LEAST_FREE_BYTES, _MOST_FREE_BYTES, _PACKED_READS = 16 << 20, 28 << 20, 5
+_LEAST_FREE_BYTES, _MOST_FREE_BYTES, _PACKED_READS = 16 << 20, 24 << 20, 10
 # Speech is uneven within a tile, so the guard doubts some outputs of a plan that has no slack. A
 # default pays for this share of plain sums. In pictures there are too few to count.
 _DOUBTED_IN_SOUND = 0.02
