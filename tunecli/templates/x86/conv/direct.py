@@ -31,6 +31,7 @@ from tunecli.templates.x86.emit.taps import tap_loop, tap_loops
 from tunecli.templates.x86.emit.vector import Lanes
 
 _MOST_THIN_STEPS = 54
+_FEW_CHANNELS = 8  # with which one row's inputs are soon another's
 
 
 class Direct(DirectPlan):
@@ -234,6 +235,8 @@ class Direct(DirectPlan):
             f.let(f.min(self.steps - first, self.depth)) if self.steps % self.depth else self.depth
         )
         steps = unrolled(f, count * (self.width.kernel if self._merges_taps else 1), unroll)
+        overlapping = self._merges_taps and self.width.kernel > self.width.stride
+        overlapping = overlapping and self.layer.in_channels <= _FEW_CHANNELS
         for index, step in enumerate(steps):
             i = f.let(first + step)
             if self.config["prefetch"] == "all" and not self._thin:
@@ -241,6 +244,8 @@ class Direct(DirectPlan):
                 pace = self.rows * self.fold
                 for line in range(0, pace * unroll, 16) if index % unroll == 0 else ():
                     f.prefetch(x, self.rows * pitch + i * pace + line)
+            if overlapping:  # or LLVM keeps an input for the next row, and spills the sums
+                f.system("forget")
             tile.step(
                 lambda r: self._operand(f, x + rows[r] * pitch, i),  # noqa: B023
                 lambda v: f.load_raw(weights, (i * vectors + v) * self.lanes, self.lanes),  # noqa: B023

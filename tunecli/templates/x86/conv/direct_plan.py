@@ -23,6 +23,7 @@ from tunecli.templates.x86.emit.taps import taps_per_output
 from tunecli.templates.x86.emit.vector import lanes_of
 
 _SHARED_STRIPS = 2.0  # how much dearer a strip is when its neighbour is another thread's
+_SPREADING = 0.25  # cycles, to repeat a few folded channels across a vector
 
 
 def _phases(window: Window) -> tuple[int, int]:
@@ -143,6 +144,7 @@ class DirectPlan(Algorithm):
         price, unroll = self.cpu.profile, self.config["unroll"]
         step = panel_cycles(self.rows, self.columns, self.vectors) / self.panels
         step *= price.direct_step + price.direct_many_rows * max(0, self.rows - 11)
+        step += _SPREADING * self.rows * (1 < self.fold < self.lanes)
         return step + price.direct_turn / unroll + price.direct_vector * self.vectors
 
     def _image_cycles(self, tiles: int, panels: int, byte_cycles: float) -> float:

@@ -20,6 +20,7 @@ _HELPERS = {
         %result = extractvalue {i64, i1} %pair, 0""",
     "fence": "fence seq_cst\n%result = add i64 0, 0",
     "store_fence": 'call void asm sideeffect "sfence", "~{memory}"()\n%result = add i64 0, 0',
+    "forget": 'call void asm sideeffect "", "~{memory}"()\n%result = add i64 0, 0',  # loaded values
     "pause": 'call void asm sideeffect "pause", ""()\n%result = add i64 0, 0',
     "read_float_mode": """
         call void asm sideeffect "stmxcsr ($0)", "r,~{memory}"(ptr %p)

@@ -1,7 +1,7 @@
-"""Normalisation: one pass for the statistics, and one that applies them."""
+"""Norms of images: one pass for the statistics, and one that applies them."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from tunecli.core.machine import Cpu
 from tunecli.core.sizes import usual
@@ -9,60 +9,22 @@ from tunecli.core.space import Config, Space
 from tunecli.ops.tensor.norms import BatchNorm, ChannelNorm, LayerNorm, Norm
 from tunecli.templates.base import Program
 from tunecli.templates.step import Area
-from tunecli.templates.tir import Expr, Memory, ceil_div
+from tunecli.templates.tir import Expr, Memory
 from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.frame import Frame, Function
-from tunecli.templates.x86.emit.maths import VectorMaths
 from tunecli.templates.x86.emit.vector import Lanes
 from tunecli.templates.x86.streaming.columns import (
     Adder,
     Columns,
-    blocks,
-    first_lanes,
-    halved,
     reciprocal,
     write_lines,
 )
-from tunecli.templates.x86.streaming.streams import Stream, Streaming
+from tunecli.templates.x86.streaming.line_norms import Lines
+from tunecli.templates.x86.streaming.normalising import Normalising, affine, elementwise_constants
+from tunecli.templates.x86.streaming.streams import Streaming
 
-_LONGEST_LINE = 2048  # elements, whose sums float32 still takes accurately
 _TABLES = "centre", "scale", "shift"
 _CHANNEL_CYCLES = 40  # from a channel's totals to its entries in the tables
-
-
-class Normalising(Stream):
-    """`in_pitch` and `out_pitch` are the distances, in elements, between two pixels.
-
-    Where the channels are last, either may be raised before `reserve`, so that the tensor is some
-    of the channels of a wider one.
-    """
-
-    def __init__(self, op: Norm, cpu: Cpu, config: Config, channels: int) -> None:
-        super().__init__(op, cpu, config)
-        self.channels = self.in_pitch = self.out_pitch = channels
-        self.constants = [tensor for tensor in op.inputs() if tensor.constant]
-
-    def reserve(self, frame: Frame) -> None:
-        for tensor in self.constants:
-            frame.reserve(f"{tensor.name}_packed", self.op.wide, tensor.size, "packed")
-
-    def pack(self, f: Function) -> None:
-        for tensor in self.constants:
-            with f.parallel(), f.each([tensor.size]) as (at,):
-                f.store(f.memory(f"{tensor.name}_packed"), at, f.load(f.memory(tensor.name), at, 1))
-
-    def constant(self, f: Function, name: str, at: Expr, lanes: Lanes | int = 1) -> Expr:
-        """None where the operator has no such tensor."""
-        if any(tensor.name == name for tensor in self.constants):
-            return f.let(f.load(f.memory(f"{name}_packed"), at, lanes))
-        return None
-
-    def finished(self, f: Function, x: Expr, slope: Expr, place: Expr, lanes: Lanes) -> Expr:
-        """The output, from the normalised value. `place` is its index in a dense tensor."""
-        values = {"x": f.let(x), "slope": slope}
-        if "residual" in self.op.tail.names:
-            values["residual"] = f.let(f.load(f.memory("residual"), place, lanes))
-        return self.op.tail.emit(VectorMaths(f), values)
 
 
 class Images(Normalising):
@@ -313,8 +275,8 @@ class Images(Normalising):
                 given = f.load(x, pixel * self.in_pitch + at, lanes)
                 y, slope = f.fma(given - t["centre"], t["scale"], t["shift"]), t.get("slope")
                 if self.by_element:
-                    weight, bias, slope = _constants(self, f, pixel + at, lanes)
-                    y = _affine(f, y, weight, bias)
+                    weight, bias, slope = elementwise_constants(self, f, pixel + at, lanes)
+                    y = affine(f, y, weight, bias)
                 place = (image * self.pixels + pixel) * self.channels + at
                 return [self.finished(f, y, slope, place, lanes)]
 
@@ -326,103 +288,6 @@ class Images(Normalising):
         if columns.rest:
             with f.when(piece >= self.pieces - 1):
                 write(columns.rows, columns.rest)
-
-
-class Lines(Normalising):
-    """Layer norm of short lines, which stay in L1. A line counts as a pixel.
-
-    for each few `lines` at once, whose sums then do not wait for one another:
-        sum x, for a centre; then d = x − centre and d²             (`statistics`)
-        y = (d − the mean of d) × the inverse deviation             (`apply`)
-    """
-
-    def __init__(self, op: LayerNorm, cpu: Cpu, config: Config) -> None:
-        super().__init__(op, cpu, config, math.prod(op.parameter_shape))
-        self.count = math.prod(op.input) // self.channels
-        self.width = min(self.width, 1 << (self.channels - 1).bit_length())
-
-    @classmethod
-    def declines(cls, op: Norm, cpu: Cpu) -> str | None:
-        short = isinstance(op, LayerNorm) and math.prod(op.parameter_shape) <= _LONGEST_LINE
-        return None if short else f"it is for layer norms of up to {_LONGEST_LINE} elements"
-
-    @classmethod
-    def add_knobs(cls, space: Space, op: LayerNorm, cpu: Cpu) -> None:
-        space.split("lines", cls(op, cpu, {}).count, most=4, default=4)
-
-    def items(self) -> int:
-        return ceil_div(self.count, self.config["lines"])
-
-    def cycles(self) -> float:
-        lines, vectors = self.config["lines"], ceil_div(self.channels, self.width)
-        each = 2 * max(4, lines) + lines * (2 + self.op.tail.cost / 2)
-        return self.items() * (vectors * each + 60 + 20 * lines)
-
-    def work(self, f: Function) -> None:
-        few = self.config["lines"]
-        with f.each([self.items()]) as (item,):
-            # Past the end, the last line is taken again. All are read before any is written.
-            lines = [f.let(f.min(item * few + n, self.count - 1)) for n in range(few)]
-            self.apply(f, lines, self.statistics(f, lines))
-
-    def statistics(self, f: Function, lines: Sequence[Expr]) -> list[tuple[Expr, Expr, Expr]]:
-        """Of each line: its centre, how far the mean is from that, and the inverse deviation."""
-        xs = [f.memory("input") + line * self.in_pitch for line in lines]
-        zero = f.splat(0, self.width, self.op.wide)
-
-        def mean(total: Expr) -> Expr:
-            return f.let(
-                halved(f, total, lambda a, b: a + b) / f.const(self.channels, self.op.wide)
-            )
-
-        centres = shifts = [f.const(0, self.op.wide)] * len(xs)
-        if self.op.centred:
-            sums = [f.variable(zero) for _ in xs]
-            for at, lanes in blocks(f, self.channels, self.width):
-                for x, total in zip(xs, sums, strict=True):
-                    total.value += f.load(x, at, lanes)
-            centres = [mean(total.value) for total in sums]
-        sums, squares = ([f.variable(zero) for _ in xs] for _ in range(2))
-        for at, lanes in blocks(f, self.channels, self.width):
-            for x, centre, total, square in zip(xs, centres, sums, squares, strict=True):
-                f.prefetch(x, at + len(xs) * self.in_pitch)
-                d = f.load(x, at, lanes) - f.splat(centre, self.width)
-                d = f.let(first_lanes(f, d, lanes.count, zero))
-                total.value += d
-                square.value = f.fma(d, d, square.value)
-        if self.op.centred:
-            shifts = [mean(total.value) for total in sums]
-        inverses = []
-        for shift, square in zip(shifts, squares, strict=True):
-            variance = f.let(mean(square.value) - shift * shift)
-            variance = f.select(variance < f.like(0, variance), f.like(0, variance), variance)
-            deviation = f.intrinsic("llvm.sqrt", variance + f.like(self.op.epsilon, variance))
-            inverses.append(f.let(f.like(1, variance) / deviation))
-        return list(zip(centres, shifts, inverses, strict=True))
-
-    def apply(self, f: Function, lines: Sequence[Expr], statistics: Sequence[tuple]) -> None:
-        def values(at: Expr, lanes: Lanes) -> list[Expr]:
-            weight, bias, slope = _constants(self, f, at, lanes)
-            found = []
-            for line, scalars in zip(lines, statistics, strict=True):
-                centre, shift, inverse = (f.splat(scalar, lanes.width) for scalar in scalars)
-                x = f.load(f.memory("input"), line * self.in_pitch + at, lanes)
-                y = _affine(f, (x - centre - shift) * inverse, weight, bias)
-                found.append(self.finished(f, y, slope, line * self.channels + at, lanes))
-            return found
-
-        outs = [f.memory("output") + line * self.out_pitch for line in lines]
-        write_lines(f, outs, self.channels, self.width, values)
-
-
-def _constants(step: Normalising, f: Function, at: Expr, lanes: Lanes) -> list[Expr]:
-    return [step.constant(f, name, at, lanes) for name in ("weight", "bias", "slope")]
-
-
-def _affine(f: Function, x: Expr, weight: Expr, bias: Expr) -> Expr:
-    if weight is None:
-        return x
-    return x * weight if bias is None else f.fma(x, weight, bias)
 
 
 class NormTemplate(Streaming):
@@ -440,9 +305,3 @@ class NormTemplate(Streaming):
         step = Images(op, target, config)
         step.in_pitch, step.out_pitch = (pitches.get(t, step.channels) for t in ("input", "output"))
         return self.program(step)
-
-
-class LayerNormTemplate(Streaming):
-    name, step, in_place = "x86.layer_norm", Lines, True
-    computes, purpose = LayerNorm, "layer_norm and rms_norm"
-    variable = True
