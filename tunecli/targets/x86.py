@@ -64,7 +64,7 @@ def _llvm_target(cpu: Cpu, emitted: bool) -> Target:
     mattr = [f"+{name}" for name in sorted(cpu.features)] + [f"-{name}" for name in off]
     options: dict[str, Any] = {"kind": "llvm", "mcpu": cpu.machine.arch, "mattr": mattr}
     if emitted:  # templates unroll and vectorise where it pays
-        options["opt-level"] = 1
+        options |= {"opt-level": 1}
     if emitted and cpu.registers <= 16:
         # LLVM would load a transform's constants once, before all the loops. To keep them, it then
         # spills the sums of a product's innermost loop, which halves its speed.
