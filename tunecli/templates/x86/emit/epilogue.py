@@ -1,6 +1,7 @@
 """From a layer's sums to its outputs: the bias, the epilogue's formula and the store."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tunecli.ops.conv.layer import Layer
@@ -68,10 +69,9 @@ class Epilogue:
 
     def store_all(self, outputs: Sequence[Output]) -> None:
         """All have one width."""
-        f = self.f
-        results = None
-        if self.layer.epilogue.cost > _LONG and len(outputs) > 2:
-            results = self._computed_apart(outputs)
+        f, layer = self.f, self.layer
+        long = layer.epilogue.cost > _LONG and layer.sum_dtype == "float32"
+        results = self._computed_apart(outputs) if long and len(outputs) > 2 else None
         for n, (biased, offset, lanes, exists) in enumerate(outputs):
             with f.when(exists):
                 if results:
@@ -84,17 +84,17 @@ class Epilogue:
 
         There are registers for that only once the sums are out of them.
         """
-        f, width, dtype = self.f, outputs[0].lanes.width, self.layer.sum_dtype
+        f, width = self.f, outputs[0].lanes.width
         together = f.cpu.registers // _FORMULA_REGISTERS
         turns = ceil_div(len(outputs), together)
         names = ["x", "residual"] if self._residual else ["x"]
-        kept = {name: f.array(dtype, turns * together * width) for name in names}
+        kept = {name: f.array("float32", turns * together * width) for name in names}
         for n in range(turns * together):
             biased, offset, lanes, exists = outputs[min(n, len(outputs) - 1)]
             f.store(kept["x"], n * width, biased)
             if self._residual:
-                with f.when(exists):
-                    f.store(kept["residual"], n * width, f.load(self._residual, offset, lanes))
+                used = replace(lanes, count=f.select(exists, lanes.count, 0))
+                f.store(kept["residual"], n * width, f.load(self._residual, offset, used))
         with f.loop(turns) as turn:
             at, wide = f.let(turn * together * width), together * width
             values = {name: f.let(f.load(memory, at, wide)) for name, memory in kept.items()}
