@@ -52,6 +52,13 @@ def test_default_configs_use_the_fast_instructions(arch, template, keys, instruc
     assert kernel.resources["registers"] > 0 == kernel.resources["spill_bytes"]
 
 
+def test_the_rounded_default_leaves_registers_for_its_columns_factors():
+    op = make_op(**LAYER | WAN | {"input": [1, 6, 240, 416, 192], "out_channels": 192})
+    space = spaces(op, describe("cuda:sm_90", None), ["rounded"], 1e-3)["cuda.rounded"]
+    spilling = {"columns": 192, "groups": 3, "group_rows": 64, "relay": False, "slide": False}
+    assert "fit the GPU" in space.violated(space.default | spilling | {"stages": 3})
+
+
 def test_depthwise_vectors_are_loaded_whole_and_without_branches():
     kernel = compiled("sm_90", "cuda.depthwise", {"vector": 4, "height": 2, "run": 2}, groups=128)
     assembly = backend.listing(kernel, "asm")

@@ -53,6 +53,8 @@ class Shape:
 class Plan:
     """How a layer is cut into blocks and steps, and what a block needs."""
 
+    finishing_registers = 0  # that a thread needs beside its sums, after the last step
+
     def __init__(self, layer: Layer, shape: Shape, engine: Engine, config: Config) -> None:
         self.layer, self.shape, self.engine = layer, shape, engine
         self.stages = stages = config["stages"]
@@ -100,7 +102,8 @@ class Plan:
 
     @property
     def registers(self) -> int:
-        return round_up(self.engine.registers + (self.row_registers + 1) * self.passes + 28, 8)
+        fetching = (self.row_registers + 1) * self.passes
+        return round_up(self.engine.registers + max(fetching, self.finishing_registers) + 28, 8)
 
     @property
     def fits_registers(self) -> bool:

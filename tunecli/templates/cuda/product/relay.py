@@ -22,7 +22,7 @@ GROUP = 128  # threads that change their registers together
 _SIGNAL_BYTES = 8
 _LINE_BYTES = 128  # of a row, that the fetching lanes take at a time
 _OWN_REGISTERS = 24  # of a multiplying thread, besides its engine's
-_FETCHERS_OWN_REGISTERS = 22  # of a fetching one, besides its rows'
+_FEW_REGISTERS, _MORE_REGISTERS = 56, 72  # of a fetching thread
 
 
 class _Turn:
@@ -54,7 +54,7 @@ class _Turn:
 class RelayedProduct(Product):
     """Its engine needs no barrier, and finishes from registers."""
 
-    fetching_registers = 56  # of each of the four warps' threads
+    most_row_registers = 34  # of a fetching thread, for all its passes
 
     def __init__(self, layer: Layer, shape: Shape, engine: Engine, config: Config) -> None:
         super().__init__(layer, shape, engine, config)
@@ -71,17 +71,26 @@ class RelayedProduct(Product):
     def registers(self) -> int:
         return 65536 // self.threads // 8 * 8
 
-    @property
-    def _allowed_registers(self) -> int:
-        """What the fetching threads leave for each of the others."""
-        left = self.registers * self.threads - self.fetching_registers * GROUP
+    def _left_by(self, fetching: int) -> int:
+        """The registers of each multiplying thread, if each fetching one has so many."""
+        left = self.registers * self.threads - fetching * GROUP
         return min(255, left // self.engine.threads // 8 * 8)
 
     @property
+    def fetching_registers(self) -> int:
+        """More if their rows need that, or if the others have plenty to spare."""
+        needed = self.passes * self.row_registers > RelayedProduct.most_row_registers
+        spare = self.engine.registers + 2 * _OWN_REGISTERS <= self._left_by(_MORE_REGISTERS)
+        return _MORE_REGISTERS if needed or spare else _FEW_REGISTERS
+
+    @property
+    def _allowed_registers(self) -> int:
+        return self._left_by(self.fetching_registers)
+
+    @property
     def fits_registers(self) -> bool:
-        fetching = self.passes * self.row_registers + _FETCHERS_OWN_REGISTERS
-        multiplying = self.engine.registers + _OWN_REGISTERS
-        return fetching <= self.fetching_registers and multiplying <= self._allowed_registers
+        fetching = self.passes * self.row_registers <= self.most_row_registers
+        return fetching and self.engine.registers + _OWN_REGISTERS <= self._allowed_registers
 
     def emit(self, frame: Frame, packed: str, resident: int) -> None:
         self.emit_if(frame, packed, lambda k: True)

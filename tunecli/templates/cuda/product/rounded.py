@@ -22,7 +22,7 @@ from tunecli.templates.cuda.emit.frame import Frame, Launch
 from tunecli.templates.cuda.emit.views import emit_repack, position, repacked, vector_width
 from tunecli.templates.cuda.guard.survey import pixels_of, survey_lanes, survey_pixel
 from tunecli.templates.cuda.guard.weights import VECTOR, Weighing
-from tunecli.templates.cuda.product.block import Block
+from tunecli.templates.cuda.product.block import Block, Product
 from tunecli.templates.cuda.product.estimate import resident
 from tunecli.templates.cuda.product.halves import Halved
 from tunecli.templates.cuda.product.packing import pack, plain_weight
@@ -154,11 +154,18 @@ class _Rounding:
         return k.across_lanes(found.value, 32, k.max) > k.number(0)
 
 
+class _ScaledWgmma(Wgmma):
+    def product(self, layer: Layer, shape: Shape, config: Config) -> Product:
+        product = super().product(layer, shape, config)
+        product.finishing_registers = config["columns"] // 4  # a factor for each of its columns
+        return product
+
+
 class Rounded(Method):
     name = "cuda.rounded"
     dtypes = ("float32",)
     least_tolerance = 5e-4  # its error is 3e-4
-    method = Wgmma()
+    method = _ScaledWgmma()
 
     def declines_layer(self, task: Task) -> str | None:
         if task.packs_each_call:

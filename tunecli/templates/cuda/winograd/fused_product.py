@@ -96,4 +96,4 @@ class FusedProduct(Product):
 
 
 class RelayedFusedProduct(FusedProduct, RelayedProduct):
-    fetching_registers = 72
+    most_row_registers = 50
