@@ -1,42 +1,52 @@
 """Measure float32 on a GPU beside PyTorch's default and its strict mode, within eight minutes.
 
+Each layer, and each node of a model, gets the fastest of its templates' defaults. Every reported
+time is that of a CUDA graph. Writes workloads.yaml and table.md into --out. To measure tuned
+layers, first tune that workloads.yaml into a tuning.jsonl beside it.
+
 Needs torch's CUDA build, and for the whole models the packages that models_networks.py names.
-Every time is that of a CUDA graph. Writes workloads.yaml, tuning.jsonl and table.md into --out.
 """
 
+import contextlib
 import copy
 import math
+import multiprocessing
 import statistics
-import subprocess
-import sys
-from collections.abc import Callable, Iterator
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, product
 from operator import call
 from pathlib import Path
 
 import click
 import torch
 import yaml
+from gpu_race import Race
 from models_networks import network
 
 from tunecli.core.settings import Settings
+from tunecli.measure import trial
 from tunecli.measure.cuda_pool import CudaPool
-from tunecli.measure.trial import compiled
+from tunecli.ops.workload import Workload
 from tunecli.peers import pytorch, torch_cudnn, torch_graph
 from tunecli.peers.base import NotOffered
 from tunecli.spec.workloads import load_workloads
 from tunecli.targets.backend import describe
 from tunecli.targets.cuda import graphs
-from tunecli.torch.backend import backend
-from tunecli.tuning.plan import make_plans
+from tunecli.torch.options import Options
+from tunecli.torch.survey import compiled
+from tunecli.torch.translation import Translation
 
 WORKLOADS = Path(__file__).parents[1] / "workloads"
 # By class, the least speed-up over PyTorch's default that is aimed at.
 TARGETS = {"dense3d": 1.2, "decoder": 1.2, "dense": 1.0, "strided": 1.0}
 TARGETS |= {"rounded.dense3d": 1.7, "rounded.decoder": 1.7}
-MODELS, MODEL_TARGET = ("nnunet", "wan_decoder"), 1.5
+MODELS = list(product((torch.float32, torch.float16), ("nnunet", "wan_decoder")))
+MODEL_TARGET = 1.5
 SAMPLE_MS = 1.0
 
 
@@ -54,7 +64,13 @@ def layers() -> list[dict]:
 
 
 def micros(run: Callable[[], object]) -> float:
-    clock = graphs.clock(pytorch.capture, run, describe("cuda", None))
+    def capture(calls: Callable[[], object]) -> Callable[[], object]:
+        try:
+            return pytorch.capture(calls)
+        except RuntimeError as error:  # the clock would go on without a graph
+            raise NotOffered(f"it cannot be captured: {error}") from error
+
+    clock = graphs.clock(capture, run, describe("cuda", None))
     calls = math.ceil(SAMPLE_MS / clock(1))
     return 1e3 * statistics.median(clock(calls) for _ in range(7))
 
@@ -85,13 +101,15 @@ class Row:
     strict: float
 
 
-def measured(spec: Path, log: Path) -> Iterator[Row]:
-    settings, known = Settings(target="cuda", log=log), {}
-    with CudaPool(settings) as pool:
-        plans = make_plans(load_workloads([spec]), pool.target, settings)
-        chosen = [(plan.job, plan.choices()[0]) for plan in plans]
-        kernels = list(pool.map(call, [partial(compiled, *pair) for pair in chosen]))
-    for plan, (job, candidate), kernel in zip(plans, chosen, kernels, strict=True):
+def measured(race: Race, workloads: Sequence[Workload]) -> Iterator[Row]:
+    winners, known = [race.winner(workload) for workload in workloads], {}
+    jobs = [race.entrants[workload.key][0] for workload in workloads]
+    builds = (partial(trial.compiled, job, c) for job, (c, _) in zip(jobs, winners, strict=True))
+    kernels = list(race.pool.map(call, builds))
+    torch.backends.cudnn.benchmark = True
+    for workload, job, (best, checked), kernel in zip(
+        workloads, jobs, winners, kernels, strict=True
+    ):
         op = job.op
         tensors = {t.name: torch.randn(t.shape, device="cuda") for t in op.inputs()}
         x = tensors["input"]
@@ -99,12 +117,9 @@ def measured(spec: Path, log: Path) -> Iterator[Row]:
         bound = job.backend.kernel(kernel, job.target).bind(**constants)
         if op.key not in known:
             known[op.key] = [cudnn_micros(op, tensors, tf32) for tf32 in (True, False)]
-        torch.backends.cudnn.allow_tf32 = False
-        error = relative_error(y := bound(x), torch_graph.eager(op, tensors)().movedim(1, -1))
-        ours = micros(partial(bound, x, out=y))
+        ours = micros(run := partial(bound, x, out=bound(x)))
         x[torch.rand(x.shape[:-1], device="cuda") < 0.01] = math.nan
-        with_nans = micros(partial(bound, x, out=y))
-        yield Row(plan.workload.name, candidate.template, error, ours, with_nans, *known[op.key])
+        yield Row(workload.name, best.template, checked.error, ours, micros(run), *known[op.key])
         torch.cuda.empty_cache()
 
 
@@ -125,33 +140,67 @@ def layer_tables(rows: list[Row]) -> Iterator[str]:
         yield f"| {name} | {default:.2f}× | {TARGETS[name]}× | {strict:.2f}× | {worst:.2f} |"
 
 
-def model_row(name: str, dtype: torch.dtype, inductor: bool) -> str:
-    model, x = (each.to("cuda", dtype) for each in network(name))
-    torch.backends.cudnn.allow_tf32 = False
+def loaded(dtype: torch.dtype, name: str, device: str = "cuda") -> list:
+    """The model and its input."""
+    return [each.to(device, dtype) for each in network(name)]
+
+
+class Traced(Exception):
+    """Ends a call before the model runs, which in float16 would take a CPU many minutes."""
+
+
+def nodes_of(dtype: torch.dtype, name: str, device: str) -> list[Workload]:
+    """Each of these models is a single graph."""
+    (model, x), nodes = loaded(dtype, name, device), {}
+
+    def note(translation: Translation) -> None:
+        nodes.update({w.key: w for piece in translation.pieces for w in piece.graph.workloads()})
+        raise Traced
+
+    with contextlib.suppress(Traced):
+        compiled(model, Options(observer=note))(x)
+    return list(nodes.values())
+
+
+def fill_inductors_cache(dtype: torch.dtype, name: str) -> None:
+    model, x = loaded(dtype, name)
+    with torch.no_grad():
+        torch.compile(model)(x)
+
+
+def model_row(race: Race, nodes: list[Workload], dtype: torch.dtype, name: str) -> str:
+    model, x = loaded(dtype, name)
+    torch.backends.cudnn.benchmark = torch.backends.cudnn.allow_tf32 = False
     wanted = copy.deepcopy(model).float()(x.float())
     torch.backends.cudnn.allow_tf32 = True
     torch.compiler.reset()
-    rivals = [model, torch.compile(model)] if inductor else [model]
-    fast = torch.compile(model, backend=backend)
-    fast(x)  # the first call gives PyTorch's own result if they disagree
-    ours, *theirs = (micros(partial(each, x)) / 1e3 for each in (fast, *rivals))
-    times = " | ".join([f"{ms:.2f}" for ms in (ours, *theirs)] + [""] * (not inductor))
-    error, ratio = relative_error(fast(x), wanted), min(theirs) / ours
+    contested = [node for node in nodes if len(race.entrants[node.key][1]) > 1]
+    fast = compiled(model, Options(chosen={node.key: race.winner(node)[0] for node in contested}))
+    with warnings.catch_warnings():  # never time PyTorch's kernels in place of ours
+        warnings.filterwarnings("error", "tunecli")
+        fast(x)
+        ours, error = micros(partial(fast, x)), relative_error(fast(x), wanted)
+    theirs = [micros(partial(rival, x)) for rival in (model, torch.compile(model))]
+    times = " | ".join(f"{us / 1e3:.2f}" for us in (ours, *theirs))
+    ratio = min(theirs) / ours
     return f"| {name} | {dtype} | {error:.1e} | {times} | {ratio:.2f}× | {MODEL_TARGET}× |"
 
 
 @click.command(help=__doc__)
 @click.option("--out", type=click.Path(file_okay=False, path_type=Path), default="gpu-results")
-@click.option("--time", "seconds", type=int, default=120, help="Of tuning; 0 tunes nothing.")
 @click.option("--layers/--no-layers", "with_layers", default=True)
 @click.option("--models/--no-models", "with_models", default=True)
-@click.option("--inductor/--no-inductor", default=True)
-def main(out: Path, seconds: int, with_layers: bool, with_models: bool, inductor: bool) -> None:
+@click.option("--compile-for", metavar="sm_90", help="Only compile, which needs no GPU.")
+def main(out: Path, with_layers: bool, with_models: bool, compile_for: str | None) -> None:
+    started, models = time.monotonic(), MODELS if with_models else []
+    if not (compile_for or torch.cuda.is_available()):
+        raise click.UsageError("torch finds no GPU; --compile-for sm_90 needs none")
     out.mkdir(parents=True, exist_ok=True)
-    spec, log, table = out / "workloads.yaml", out / "tuning.jsonl", out / "table.md"
+    spec, table = out / "workloads.yaml", out / "table.md"
     spec.write_text(yaml.safe_dump({"workloads": layers()}))
-    table.write_text(
-        f"On one {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}.\n\n"
+    workloads = load_workloads([spec]) if with_layers else []
+    settings = Settings(
+        target=f"cuda:{compile_for}" if compile_for else "cuda", log=out / "tuning.jsonl"
     )
     torch.set_grad_enabled(False)
 
@@ -160,20 +209,32 @@ def main(out: Path, seconds: int, with_layers: bool, with_models: bool, inductor
         with table.open("a", encoding="utf-8") as file:
             print(line, file=file)
 
-    if with_layers and seconds:
-        options = "--target", "cuda", "--log", log, "--time", f"{seconds}s"
-        subprocess.run([sys.executable, "-m", "tunecli", "tune", spec, *options], check=False)
-    if with_layers:
-        torch.backends.cudnn.benchmark = True
-        for line in layer_tables(list(measured(spec, log))):
-            write(line)
-    if with_models:
-        torch.backends.cudnn.benchmark = False
-        write("\n| Model | Type | Error | ms | Eager | Inductor | Ratio | Target |")
-        write("| --- | --- |" + " ---: |" * 6)
-        for dtype in torch.float32, torch.float16:
-            for name in MODELS:
-                write(model_row(name, dtype, inductor))
+    # Inductor compiles meanwhile, and is done before anything is timed.
+    process = partial(multiprocessing.get_context("spawn").Process, target=fill_inductors_cache)
+    inductors = [] if compile_for else [process(args=model) for model in models]
+    for inductor in inductors:
+        inductor.start()
+    nodes = {model: nodes_of(*model, "cpu" if compile_for else "cuda") for model in models}
+    with CudaPool(settings) as pool:
+        race = Race(pool, [*workloads, *(node for own in nodes.values() for node in own)])
+        for inductor in inductors:
+            inductor.join()
+        statuses = dict(Counter(outcome.status for outcome in race.built))
+        each_s = statistics.mean(outcome.seconds.get("build", 0) for outcome in race.built)
+        print(
+            f"{len(race.workloads)} workloads have the kernels {statuses}, at {each_s:.1f} s each"
+        )
+        if not compile_for:
+            table.unlink(missing_ok=True)
+            write(f"On one {torch.cuda.get_device_name()}, with PyTorch {torch.__version__}.\n")
+            for line in layer_tables(list(measured(race, workloads))) if workloads else ():
+                write(line)
+            if models:
+                write("\n| Model | Type | Error | ms | Eager | Inductor | Ratio | Target |")
+                write("| --- | --- |" + " ---: |" * 6)
+            for model in models:
+                write(model_row(race, nodes[model], *model))
+    print(f"done in {time.monotonic() - started:.0f} s")
 
 
 if __name__ == "__main__":

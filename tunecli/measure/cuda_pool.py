@@ -84,6 +84,12 @@ class CudaPool(LocalPool):
 
         return self._compiles.map(call, items)
 
+    def build_ahead(self, kernels: Sequence[tuple[Job, Candidate]]) -> list[Outcome]:
+        """Of several jobs at once, for `measure` to find. It keeps the last few hundred."""
+        images = self._compiles.map(lambda pair: self._on_builder(_build_image, *pair), kernels)
+        self._images.update(zip(kernels, images, strict=True))
+        return [self._images[kernel][0] for kernel in kernels]
+
     def _on_builder(self, function: Callable[..., Any], *args: Any) -> Any:
         """In one of `width` threads, so a builder is idle. One that is lost gives an outcome."""
         builder = self._idle.get()
