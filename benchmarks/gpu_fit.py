@@ -107,14 +107,14 @@ def main(logs: Sequence[Path], out: Path | None) -> None:
     if not samples:
         raise click.UsageError("the logs hold no timed trial of a CUDA template")
     fitted = fit(samples)
-    for label, profile in ("before", H100), ("after", fitted):
-        found = np.abs(misses(samples, profile))
-        print(f"{label}: the median miss of {len(found)} trials is {np.median(found):.1%}")
     changed = {name: v for name, v in fitted._asdict().items() if v != getattr(H100, name)}
-    for name, value in changed.items():
-        print(f"{name}: {getattr(H100, name):g} -> {value:g}")
     if out:
         out.write_text(json.dumps(changed, indent=1) + "\n")
+    for label, profile in ("before", H100), ("after", fitted):
+        factors = np.exp(np.abs(misses(samples, profile)))
+        print(f"{label}: the median of {len(factors)} estimates is {np.median(factors):.2f}× off")
+    for name, value in changed.items():
+        print(f"{name}: {getattr(H100, name):g} -> {value:g}")
 
 
 if __name__ == "__main__":

@@ -66,8 +66,8 @@ class ModelContest(Turns):
                 for node, ms in zip(turn["nodes"], own_ms, strict=True):
                     yield Part(name=node["name"], op=node["op"], ms=ms, template=node["template"])
             elif share.piece:  # on a GPU, which has no clock between the nodes
-                name = f"{turn['nodes'][0]['name']} to {turn['nodes'][-1]['name']}"
-                yield Part(name=name, op="nodes on the GPU", ms=sum(own_ms))
+                name = max(share.piece.graph.nodes, key=lambda node: node.op.flops()).name
+                yield Part(name=f"{name} and others", op="a turn on the GPU", ms=sum(own_ms))
             else:
                 name, op, why = model.heaviest(share.places)
                 yield Part(name=name, op=op, ms=sum(own_ms), host=True, why=why)
