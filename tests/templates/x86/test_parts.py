@@ -46,3 +46,10 @@ def test_a_kernel_in_parts_gives_the_bits_of_a_whole_one(constant_weights):
         found.append(bound(*(arrays[t.name] for t in kernel.signature.variables)))
     assert np.isnan(found[0]).any(-1).sum() == 9
     np.testing.assert_array_equal(*found)
+
+
+def test_a_variable_kernel_packs_its_weights_in_a_part():
+    op = layer(variable=["H", "W"])
+    job = replace(job_for(op), searching=True)
+    assert trial.program(job, candidate(op)).parts
+    assert trial.measure(job, candidate(op), 0, None).status == "ok"

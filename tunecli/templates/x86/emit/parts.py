@@ -24,7 +24,7 @@ class _Part(Function):
 
     def _take_arguments(self, *_: Any) -> Expr:
         self._list = self.scalar_parameter("list")
-        self._thread_bytes = self.taken(self.frame.thread_bytes)
+        self._thread_bytes = self.taken(self._caller.known(self.frame.thread_bytes))
         return self.taken(self._caller.threads)
 
     def taken(self, value: Expr) -> Expr:
