@@ -206,6 +206,18 @@ def test_a_piece_that_disagrees_goes_to_pytorch(monkeypatch, tmp_path):
             assert torch.equal(fast(X), model(X))
 
 
+@pytest.mark.parametrize("shape", [(), (0, 3), (1, 3, 300, 300)])
+def test_the_comparison_reads_every_element_in_any_layout(shape):
+    from tunecli.torch.runner import _agree
+
+    theirs = torch.ones(shape)
+    ours = torch.ones(shape[::-1]).permute(list(range(len(shape)))[::-1])
+    assert _agree(ours, theirs)
+    for wrong in (1e4, torch.nan) if ours.numel() else ():
+        ours[(-1,) * len(shape)] = wrong
+        assert not _agree(ours, theirs)
+
+
 def test_a_graph_break_and_an_unknown_operator_leave_the_rest_ours(capsys):
     class Broken(nn.Module):
         def __init__(self):

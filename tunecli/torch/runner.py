@@ -142,12 +142,14 @@ class Runner:
 
 def _agree(ours: Any, theirs: Any) -> bool:
     """In slices, since copies of a large output would raise the process's peak memory."""
-    allowed, norms = max(AGREEMENT, 16 * torch.finfo(ours.dtype).eps), [0.0, 0.0]
-    for pair in zip(*(each.reshape(-1).split(_SLICE) for each in (ours, theirs)), strict=True):
-        finite = pair[1].isfinite()
-        if not torch.equal(finite, pair[0].isfinite()):
+    order = memory_order(ours)  # in any other, `reshape` would copy them whole
+    slices = (each.permute(order).reshape(-1).split(_SLICE) for each in (ours, theirs))
+    error = size = 0.0
+    for own, other in zip(*slices, strict=True):
+        finite = other.isfinite()
+        if not torch.equal(finite, own.isfinite()):
             return False
-        own, other = (each.double().where(finite, 0) for each in pair)
-        sizes = (float(torch.linalg.vector_norm(x)) for x in (own - other, other))
-        norms = list(map(math.hypot, norms, sizes))
-    return norms[0] <= allowed * norms[1]
+        own, other = (each.double().where(finite, 0) for each in (own, other))
+        error = math.hypot(error, torch.linalg.vector_norm(own - other))
+        size = math.hypot(size, torch.linalg.vector_norm(other))
+    return error <= max(AGREEMENT, 16 * torch.finfo(ours.dtype).eps) * size
