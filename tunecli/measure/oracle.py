@@ -43,7 +43,7 @@ class Expected:
     @property
     def may_be_remnant(self) -> bool:
         """Whether the values are few, or mostly next to zero, as when a ReLU cuts most off."""
-        large = np.count_nonzero(np.abs(self.values) > self.peak / 100)
+        large = int(np.count_nonzero(np.abs(self.values) > self.peak / 100))
         return self.values.size < _FEW or large < self.values.size / 4
 
     def error(self, out: np.ndarray) -> float:
