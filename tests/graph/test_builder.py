@@ -63,6 +63,20 @@ def test_a_channel_shuffle_keeps_the_channels_last():
     assert ops(b.graph()) == ["transpose", "conv2d"]
 
 
+@pytest.mark.parametrize(
+    ("channels", "width", "layout"), [(3, 32, "NCHW"), (3, 31, "NHWC"), (5, 32, "NHWC")]
+)
+def test_a_wide_image_of_few_channels_keeps_them_first(channels, width, layout):
+    b, weight = Builder(), constant(channels, channels, 1, 1)
+    array = RNG.standard_normal((2, channels, 4, width))
+    x = b.input(array.shape, "float32")
+    b.output(b.elementwise("y + x", y=b.conv(POINTWISE, x, weight, None, False), x=x))
+    graph = b.graph()
+    assert [node.op.layout for node in graph.nodes if node.op.op == "conv2d"] == [layout]
+    expected = np.einsum("kc,nchw->nkhw", weight.array({})[..., 0, 0], array) + array
+    np.testing.assert_allclose(run(graph, array)[0], expected, atol=1e-6)
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     "formula", ["c - x", "(x - c) / c * 3", "-x + c", "c / x", "x * x + c", "relu(x) * c"]

@@ -15,6 +15,8 @@ _FORMULA_REGISTERS = 8  # for each vector that it works on
 
 
 class Output(NamedTuple):
+    """The arguments of one `Epilogue.store`, and the condition under which it is made."""
+
     biased: Expr
     offset: Expr
     lanes: Lanes
@@ -68,7 +70,7 @@ class Epilogue:
         self._write(self.layer.epilogue.emit(VectorMaths(self.f), values), offset, lanes)
 
     def store_all(self, outputs: Sequence[Output]) -> None:
-        """All have one width."""
+        """As `store` for each one that exists. All have one width."""
         f, layer = self.f, self.layer
         long = layer.epilogue.cost > _LONG and layer.sum_dtype == "float32"
         results = self._computed_apart(outputs) if long and len(outputs) > 2 else None

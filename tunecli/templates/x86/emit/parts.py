@@ -2,7 +2,8 @@
 
 Half of a guarded kernel's code is the same whatever its knobs. While a search builds it, that
 code stands in functions of its own, which the compiler knows again by their hash. Where a region
-lies depends on the knobs, so the caller lists the addresses. Any other build has a single piece.
+lies depends on the knobs, so the caller lists the addresses. Outside a search, and wherever the
+sizes are free, the same code is emitted in the caller itself.
 """
 
 import contextlib
@@ -28,7 +29,7 @@ class _Part(Function):
         return self.taken(self._caller.threads)
 
     def taken(self, value: Expr) -> Expr:
-        """It is read once, before all the loops."""
+        """Add a value of the caller's to the list. It is read once, before all the loops."""
         self.listed.append(value)
         inner, self._blocks = self._blocks, self._blocks[:1]
         value = self.system("load", self._list + 8 * (len(self.listed) - 1))
@@ -48,7 +49,7 @@ class _Part(Function):
 
 @contextlib.contextmanager
 def apart(f: Function) -> Iterator[Function]:
-    """The function in which to emit a part. It counts its own threads and pieces.
+    """The function in which to emit a part. Call this outside any `parallel` block.
 
     The part may use a value of `f` only through its `taken`.
     """

@@ -27,6 +27,8 @@ _LEAST_WEIGHTS = 32 * 128  # to pay for scaling a row
 
 
 class _PairedProduct(Product):
+    """From the workspace, through the strips, and back into the workspace."""
+
     plan: "Paired"
 
     def run(self, point: Expr, start: Expr, stop: Expr, restart: Expr) -> None:
@@ -48,7 +50,10 @@ class _PairedProduct(Product):
             yield vector, f.load(place, 0, plan.lanes), partial(self._keep, strip, vector)
 
     def _keep(self, strip: Memory, vector: Expr, x: Expr) -> None:
-        """The zeros after a term's last channel are overwritten by the next term's first."""
+        """Put a row's scaled vector into its strip.
+
+        The zeros after a term's last channel are overwritten by the next term's first.
+        """
         f, rows = self.f, self.plan.rows
         first = strip + f.let(self._step(vector) * rows)
         for lane in range(0, self.plan.lanes, RUN):
@@ -102,16 +107,20 @@ class _PairedProduct(Product):
 
 
 class _BareProduct(_PairedProduct):
+    """A tile is one output pixel. `places` holds two offsets for each: in x, and in y."""
+
     def __init__(self, f: Function, plan: "Paired", row_tiles: Expr, first: Expr) -> None:
         super().__init__(f, plan, row_tiles)
         self._epilogue, self._places = Epilogue(f, plan.layer), f.memory(plan.region("places"))
         with f.loop(row_tiles * plan.rows, name="slot") as slot:
-            # Slots past the last tile repeat it, and so store its outputs again.
+            # Slots past the last tile repeat it, and so store its outputs again. That is why the
+            # output may never be the residual's own memory.
             n, *tile = f.unravel(f.let(f.min(first + slot, plan.tiles - 1)), plan.tile_grid)
             f.write(self._places, 2 * slot, self._offset("inputs", plan.layer.x, n, tile))
             f.write(self._places, 2 * slot + 1, self._offset("outputs", plan.layer.y, n, tile))
 
     def _offset(self, role: str, view: View, n: Expr, tile: list[Expr], term: Expr = 0) -> Expr:
+        """Of the first channel of a tile's output, or of its input at the tap `term`."""
         placement = TilePlacement(self.f, self.plan.axes, role, self.plan.layer.in_size, tile, term)
         return view.at(n, 0) + placement.offsets(view.spatial)([0] * len(tile))
 

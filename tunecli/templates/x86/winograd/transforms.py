@@ -73,8 +73,9 @@ def transform(
                     found = list(zip(indices, results, strict=False))
                     if last:
                         store(found)
-                    for index, value in () if last else found:
-                        f.store(between, ravel(index, room) * lanes, value)
+                    else:
+                        for index, value in found:
+                            f.store(between, ravel(index, room) * lanes, value)
         shape[d] = len(matrices[d])
 
 
