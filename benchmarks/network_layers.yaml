@@ -40,6 +40,34 @@ workloads:
   - {name: fit.mobilenetv2_depthwise_144, op: conv2d, input: [1, 56, 56, 144], out_channels: 144, kernel: 3, padding: 1, groups: 144}
   - {name: fit.r3d_down_256, op: conv3d, layout: NDHWC, input: [1, 8, 28, 28, 128], out_channels: 256, kernel: 3, stride: 2, padding: 1}
   - {name: fit.yolo_32, op: conv2d, input: [1, 80, 80, 32], out_channels: 32, kernel: 3, padding: 1}
+  - {name: fit.mobilenetv2_depthwise_32, op: conv2d, input: [1, 112, 112, 32], out_channels: 32, kernel: 3, padding: 1, groups: 32}
+  - {name: fit.mobilenetv2_depthwise_960, op: conv2d, input: [1, 7, 7, 960], out_channels: 960, kernel: 3, padding: 1, groups: 960}
+  - {name: fit.convnext_depthwise_192, op: conv2d, input: [1, 28, 28, 192], out_channels: 192, kernel: 7, padding: 3, groups: 192}
+  - {name: fit.efficientnet_depthwise_144, op: conv2d, input: [1, 56, 56, 144], out_channels: 144, kernel: 5, stride: 2, padding: 2, groups: 144}
+  - {name: fit.convnext_depthwise_512, op: conv2d, input: [1, 14, 14, 512], out_channels: 512, kernel: 7, padding: 3, groups: 512}
+  - {name: fit.convnext_depthwise_768, op: conv2d, input: [1, 7, 7, 768], out_channels: 768, kernel: 7, padding: 3, groups: 768}
+  - {name: fit.convnext_depthwise_128, op: conv2d, input: [1, 56, 56, 128], out_channels: 128, kernel: 7, padding: 3, groups: 128}
+  - {name: fit.efficientnet_depthwise_672, op: conv2d, input: [1, 14, 14, 672], out_channels: 672, kernel: 5, padding: 2, groups: 672}
+  - {name: fit.r3d_stem, op: conv3d, layout: NDHWC, input: [1, 16, 112, 112, 3], out_channels: 64, kernel: [3, 7, 7], stride: [1, 2, 2], padding: [1, 3, 3]}
+  - {name: fit.r3d_down_512, op: conv3d, layout: NDHWC, input: [1, 4, 14, 14, 256], out_channels: 512, kernel: 3, stride: 2, padding: 1}
+  - {name: fit.mobilenetv2_16to96, op: conv2d, input: [1, 112, 112, 16], out_channels: 96, kernel: 1}
+  - {name: fit.mobilenetv3_576to96, op: conv2d, input: [1, 7, 7, 576], out_channels: 96, kernel: 1}
+  - {name: fit.resnet50_128to512, op: conv2d, input: [1, 28, 28, 128], out_channels: 512, kernel: 1, residual: true}
+  - {name: fit.convnext_3072to768, op: conv2d, input: [1, 7, 7, 3072], out_channels: 768, kernel: 1, residual: true}
+  - {name: fit.convnext_96to384, op: conv2d, input: [1, 56, 56, 96], out_channels: 384, kernel: 1}
+  - {name: fit.yolo_128, op: conv2d, input: [1, 20, 20, 128], out_channels: 128, kernel: 3, padding: 1}
+  - {name: fit.yolo_64, op: conv2d, input: [1, 40, 40, 64], out_channels: 64, kernel: 3, padding: 1}
+  - {name: fit.resnet50_down_256, op: conv2d, input: [1, 28, 28, 256], out_channels: 256, kernel: 3, stride: 2, padding: 1}
+  - {name: fit.filter_conformer, op: conv1d, layout: NCW, input: [1, 256, 1000], out_channels: 256, groups: 256, kernel: 31, padding: 15}
+  - {name: fit.filter_k128, op: conv1d, layout: NWC, input: [1, 4000, 64], out_channels: 64, groups: 64, kernel: 128}
+  - {name: fit.filter_mobilenet, op: conv2d, layout: NCHW, input: [1, 128, 56, 56], out_channels: 128, kernel: 3, padding: 1, groups: 128}
+  - {name: fit.filter_k13x13, op: conv2d, input: [1, 28, 28, 128], out_channels: 128, groups: 128, kernel: 13, padding: 6}
+  - {name: fit.planar_stem, op: conv2d, layout: NCHW, input: [1, 3, 224, 224], out_channels: 32, kernel: 3, stride: 2, padding: 1}
+  - {name: fit.planar_64to32, op: conv2d, layout: NCHW, input: [1, 64, 56, 56], out_channels: 32, kernel: 1}
+  - {name: fit.planar_last, op: conv2d, layout: NCHW, input: [1, 32, 128, 128], out_channels: 3, kernel: 3, padding: 1}
+  - {name: fit.planar_groups_k5, op: conv2d, layout: NCHW, input: [1, 240, 28, 28], out_channels: 240, kernel: 5, padding: 2, groups: 240}
+  - {name: fit.planar_groups_112, op: conv2d, layout: NCHW, input: [1, 32, 112, 112], out_channels: 32, kernel: 3, padding: 1, groups: 32}
+  - {name: fit.overlap_istft, op: conv1d_transpose, layout: NCW, input: [1, 402, 500], out_channels: 1, kernel: 400, stride: 100}
   - {name: held.resnet_28, op: conv2d, input: [1, 28, 28, 128], out_channels: 128, kernel: 3, padding: 1}
   - {name: held.resnet50_256to1024, op: conv2d, input: [1, 14, 14, 256], out_channels: 1024, kernel: 1, residual: true}
   - {name: held.nnunet_128, op: conv3d, layout: NDHWC, input: [1, 24, 24, 24, 128], out_channels: 128, kernel: 3, padding: 1}
@@ -54,3 +82,11 @@ workloads:
   - {name: held.vae_256, op: conv2d, input: [1, 64, 128, 256], out_channels: 256, kernel: 3, padding: 1}
   - {name: held.resnet50_256to64, op: conv2d, input: [1, 56, 56, 256], out_channels: 64, kernel: 1}
   - {name: held.nnunet_down_256, op: conv3d, layout: NDHWC, input: [1, 24, 24, 24, 128], out_channels: 256, kernel: 3, stride: 2, padding: 1}
+  - {name: held.mobilenetv2_depthwise_384, op: conv2d, input: [1, 14, 14, 384], out_channels: 384, kernel: 3, padding: 1, groups: 384}
+  - {name: held.efficientnet_depthwise_240, op: conv2d, input: [1, 28, 28, 240], out_channels: 240, kernel: 5, padding: 2, groups: 240}
+  - {name: held.mobilenetv2_32to192, op: conv2d, input: [1, 28, 28, 32], out_channels: 192, kernel: 1}
+  - {name: held.convnext_1536to384, op: conv2d, input: [1, 14, 14, 1536], out_channels: 384, kernel: 1, residual: true}
+  - {name: held.unet_32, op: conv2d, input: [1, 128, 128, 32], out_channels: 64, kernel: 3, padding: 1}
+  - {name: held.filter_fir, op: conv1d, layout: NCW, input: [1, 1, 48000], out_channels: 1, kernel: 257, padding: 128}
+  - {name: held.planar_vocoder, op: conv1d, layout: NCW, input: [1, 32, 16000], out_channels: 1, kernel: 7, padding: 3}
+  - {name: held.overlap_k32, op: conv1d_transpose, layout: NCW, input: [1, 512, 2000], out_channels: 1, kernel: 32, stride: 16}

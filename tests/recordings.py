@@ -7,10 +7,14 @@ makes them.
 
 import heapq
 import random
+from dataclasses import replace
 from functools import partial
+
+import numpy as np
 
 from tunecli.core.records import Candidate
 from tunecli.core.space import Space
+from tunecli.tuning.refitting import refitted
 from tunecli.tuning.search.guessing import best_guess
 from tunecli.tuning.search.guided import GuidedSearch
 from tunecli.tuning.search.model import CostModel, describe, workload_features
@@ -107,7 +111,7 @@ def replay(spaces, make, trials, seed):
 
 
 def recording_of(contest, cpu, profile):
-    """Of a contest in `benchmarks/costs_fit.py`, with this profile's estimates and defaults."""
+    """Of a `Contest`, with this profile's estimates and defaults."""
     spaces, recording = contest.spaces(cpu, profile), {}
     for c, ms in contest.times_ms.items():
         derived = spaces[c.template].derived(c.config) | {"surcharge_ms": 0.0}
@@ -118,22 +122,29 @@ def recording_of(contest, cpu, profile):
     return recording
 
 
-def guessed(recordings, taught, seed, most_trials=40):
-    """Teach a model so many of the (contest, recording) pairs, and let it choose for the others.
+def guessed(contests, cpu, taught, seed, most_trials=40):
+    """Learn from so many of the contests, as `Experience` does, and then choose for the others.
 
-    Gives for each of those the time of the estimate's default and of the model's, over the best.
+    Gives for each of those, over its best time: that of the lowest estimate before the refit and
+    after it, and that of the learned default.
     """
-    rng, model, found = random.Random(seed), CostModel(thorough=True), []
-    for number, (contest, recording) in enumerate(rng.sample(recordings, len(recordings))):
-        spaces, times = spaces_of(recording), contest.times_ms
+    rng, model, found = random.Random(seed), CostModel(thorough=True, refitted=True), []
+    contests = rng.sample(contests, len(contests))
+    for number, contest in enumerate(contests[:taught]):
+        tried = rng.sample(list(contest.times_ms.items()), min(most_trials, len(contest.times_ms)))
+        contests[number] = replace(contest, times_ms=dict(tried))
+    profile = refitted(contests[:taught], cpu)
+    for number, contest in enumerate(contests):
+        spaces, times = spaces_of(recording_of(contest, cpu, profile)), contest.times_ms
         context = workload_features(contest.workload.op, contest.cold)
-        derived = {c: spaces[c.template].derived(c.config) for c in times}
-        usual = min(times, key=lambda c: derived[c]["estimate_ms"])
         if number < taught:
-            for c in rng.sample(list(times), min(most_trials, len(times))):
-                row = describe(c, derived[c], context, derived[usual]["estimate_ms"])
-                model.add(number, *row, times[c])
+            derived = {c: spaces[c.template].derived(c.config) for c in times}
+            lowest_ms = min(own["estimate_ms"] for own in derived.values())
+            for c, time_ms in times.items():
+                model.add(number, *describe(c, derived[c], context, lowest_ms), time_ms)
         else:
-            choices = usual, best_guess(model, usual, spaces, context)
+            usual = list(times)[np.argmin(contest.estimates_ms(cpu, cpu.profile))]
+            refound = min(times, key=lambda c: spaces[c.template].estimate_ms(c.config))
+            choices = usual, refound, best_guess(model, usual, spaces, context)
             found.append([times[choice] / min(times.values()) for choice in choices])
     return found

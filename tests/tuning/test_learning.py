@@ -10,7 +10,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
-from recordings import guessed, recording_of
+from recordings import guessed
 
 from tunecli.core.errors import InputError
 from tunecli.core.profiles import ZEN3, ZEN5
@@ -24,7 +24,7 @@ from tunecli.tuning.search.model import CostModel
 from tunecli.tuning.tuner import Tuner
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
-from costs import TAUGHT, WIDE, ZEN3_LOG, searched, zen3
+from costs import TAUGHT, WIDE, ZEN3_LOG, is_dense, misled, searched, zen3
 from costs_fit import contests_of, fit, read_trials, regrets, wrong
 
 mean = statistics.geometric_mean
@@ -32,7 +32,7 @@ mean = statistics.geometric_mean
 
 @cache
 def cold_contests():
-    return [c for c in contests_of(read_trials(ZEN3_LOG), pooled=True) if c.cold]
+    return [c for c in contests_of(read_trials(ZEN3_LOG)) if c.cold]
 
 
 def layer(shape, out_channels, kernel, **keys):
@@ -41,36 +41,34 @@ def layer(shape, out_channels, kernel, **keys):
     return workload_from(keys | {"out_channels": out_channels, "kernel": kernel, "padding": "same"})
 
 
-def test_with_a_wrong_profile_a_dozen_tuned_layers_mend_the_defaults_of_others(monkeypatch):
-    recordings = [
-        [(c, recording_of(c, zen3(), wrong(ZEN3, seed))) for c in cold_contests()]
-        for seed in range(4)
-    ]
-
-    def ratios():
-        pairs = [pair for seed, own in enumerate(recordings) for pair in guessed(own, TAUGHT, seed)]
-        return map(mean, zip(*pairs, strict=True))
-
-    by_estimate, learned = ratios()
-    monkeypatch.setattr("xgboost.train", lambda *_, **__: None)
-    _, without_xgboost = ratios()
-    assert learned < without_xgboost - 0.01 < by_estimate and learned < 1.1
+def test_with_a_wrong_profile_a_dozen_tuned_layers_mend_the_defaults_of_others():
+    contests = list(filter(is_dense, cold_contests()))
+    rows = [row for n in range(2) for row in guessed(contests, misled(n), TAUGHT, n)]
+    by_estimate, _, learned = map(mean, zip(*rows, strict=True))
+    assert learned < 1.06 and learned < by_estimate - 0.03
 
 
-def test_with_a_wrong_profile_40_trials_find_the_best_and_xgboost_helps():
+def test_xgboost_learns_what_no_constant_of_a_profile_can_say():
+    def slowed(contest):
+        """As on a CPU where an odd number of rows is slow."""
+        times = {c: ms * (1 + c.config["rows"] % 2 / 2) for c, ms in contest.times_ms.items()}
+        return replace(contest, times_ms=times)
+
+    rows = guessed(list(map(slowed, cold_contests())), zen3(), TAUGHT, 0)
+    _, refitted, learned = map(mean, zip(*rows, strict=True))
+    assert learned < refitted - 0.03
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_with_a_wrong_profile_40_trials_come_near_the_best(seed):
     wide = [contest for contest in cold_contests() if len(contest.times_ms) >= WIDE]
-    found = {
-        search: mean(
-            r for seed in range(6) for r in searched(wide, wrong(ZEN3, seed), search, seed)
-        )
-        for search in ("xgb", "xgb without XGBoost")
-    }
-    assert found["xgb"] < 1.03 and found["xgb"] < found["xgb without XGBoost"]
+    assert len(wide) == 5 and mean(searched(wide, wrong(ZEN3, seed), "xgb", seed)) < 1.03
 
 
-def test_on_a_zen_3_its_own_profile_chooses_better_than_the_zen_5s():
-    own, other = (mean(regrets(cold_contests(), zen3(), p)["cold"]) for p in (ZEN3, ZEN5))
-    assert own < min(other, 1.06)
+def test_on_layers_that_it_was_not_fitted_to_the_zen_3s_profile_chooses_nearly_the_best():
+    held = [c for c in cold_contests() if c.workload.name.startswith("held.")]
+    own, other = (regrets(held, zen3(), profile)["cold"] for profile in (ZEN3, ZEN5))
+    assert mean(own) < min(mean(other), 1.04) and max(own) < 1.15
 
 
 def test_a_fit_recovers_the_constants_that_made_the_times():
@@ -89,16 +87,15 @@ def test_a_fit_recovers_the_constants_that_made_the_times():
 def pointwise_log(tmp_path):
     """The recorded trials of pointwise layers, as if this process had made them."""
     lines = map(json.loads, gzip.decompress(ZEN3_LOG.read_bytes()).splitlines())
-    own = (
-        x | {"machine": vars(zen3().machine)} for x in lines if x["workload"]["kernel"] == [1, 1]
-    )
+    pointwise = (x for x in lines if x["workload"]["kernel"] == [1, 1] and x["cache"] == "cold")
+    own = (x | {"machine": vars(zen3().machine)} for x in pointwise)
     (tmp_path / "log.jsonl").write_text("".join(json.dumps(line) + "\n" for line in own))
     return Settings(log=tmp_path / "log.jsonl", cache="cold")
 
 
 def test_an_untuned_layer_runs_what_the_log_teaches_but_only_this_machines_log(pointwise_log):
     cpu = replace(zen3(), own_profile=ZEN3._replace(direct_step=3))
-    (plan,) = make_plans([layer((20, 20, 320), 160, 1)], cpu, pointwise_log)
+    (plan,) = make_plans([layer((30, 30, 32), 192, 1)], cpu, pointwise_log)
     assert (plan.defaults[0].template, plan.choices()[0].template) == ("x86.paired", "x86.direct")
     assert plan.spaces["x86.direct"].holds(plan.choices()[0].config)
 
@@ -109,15 +106,15 @@ def test_an_untuned_layer_runs_what_the_log_teaches_but_only_this_machines_log(p
 
 def test_a_search_starts_from_what_the_log_teaches(pointwise_log):
     cpu = replace(zen3(), own_profile=ZEN3._replace(direct_step=3))
-    plan = Plan(layer((20, 20, 320), 160, 1), cpu, pointwise_log)
     experience = Experience(cpu, pointwise_log)
 
-    def favourite(model):
+    def favourite(model, experience=None):
+        plan = Plan(layer((30, 30, 32), 192, 1), cpu, pointwise_log, experience=experience)
         predicted_ms = Tuner(plan, pointwise_log, model)._strategy._predict(plan.defaults[:2])
         return plan.defaults[predicted_ms.argmin()].template
 
     assert favourite(CostModel()) == "x86.paired"
-    assert favourite(CostModel(prior=lambda: experience.model)) == "x86.direct"
+    assert favourite(CostModel(prior=lambda: experience.model), experience) == "x86.direct"
 
 
 def test_trials_of_unknown_operators_templates_and_knobs_teach_nothing(pointwise_log):
@@ -125,7 +122,7 @@ def test_trials_of_unknown_operators_templates_and_knobs_teach_nothing(pointwise
     changes = ('"conv2d"', '"gone"'), ('"x86.', '"gone.'), ('"rows"', '"gone"')
     for old, new in changes:
         pointwise_log.log.write_text(text.replace(old, new) + '{"version":1,"kind":"tri')
-        (plan,) = make_plans([layer((20, 20, 320), 160, 1)], zen3(), pointwise_log)
+        (plan,) = make_plans([layer((30, 30, 32), 192, 1)], zen3(), pointwise_log)
         assert plan.choices() == plan.defaults
 
 

@@ -94,6 +94,17 @@ class Plan:
                 unmet[name] = str(error)
         return spaces, unmet
 
+    @cached_property
+    def learned_spaces(self) -> dict[str, Space]:
+        """The same spaces, with the estimates of the profile that the log teaches."""
+        if not self.experience or self.experience.target == self.target:
+            return self.spaces
+        learned = Plan(self.workload, self.experience.target, self._settings).spaces
+        return {
+            name: learned[name] if name in learned and learned[name].knobs == own.knobs else own
+            for name, own in self.spaces.items()
+        }
+
     def estimate_ms(self, candidate: Candidate) -> float | None:
         return self.spaces[candidate.template].estimate_ms(candidate.config)
 
@@ -118,12 +129,12 @@ class Plan:
     @cached_property
     def untuned(self) -> Candidate:
         """What to run without a trial: the default, unless the log's other trials know better."""
-        if not self.experience:
+        if not self.experience or not self.experience.knows(self.defaults[0].template):
             return self.defaults[0]
         context = workload_features(self.workload.op, self.job.cache == "cold")
         usual = self.defaults[0]
         rivals = [n for n, t in self.templates.items() if not t.fallback or n == usual.template]
-        return self.experience.default(usual, {n: self.spaces[n] for n in rivals}, context)
+        return self.experience.default(usual, {n: self.learned_spaces[n] for n in rivals}, context)
 
     @cached_property
     def history(self) -> History:

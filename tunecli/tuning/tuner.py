@@ -63,7 +63,7 @@ class Tuner:
             strategy: Strategy = blind(fast or spaces, seed)
         else:
             context = workload_features(op, self.plan.job.cache == "cold")
-            strategy = GuidedSearch(spaces, seed, self._model, context)
+            strategy = GuidedSearch(self.plan.learned_spaces, seed, self._model, context)
         strategy.recall({c: self._time_of(record.outcome) for c, record in self.trials.items()})
         return strategy
 

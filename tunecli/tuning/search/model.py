@@ -58,13 +58,17 @@ class CostModel:
     """Learns the logarithm of the measured time over the template's analytic estimate.
 
     `prior` gives a model that has corrected the estimates already. A `thorough` one is fitted
-    seldom, so it takes all its trials and more trees, and first weighs the estimates' parts anew.
+    seldom, so it takes all its trials and more trees. It first weighs the estimates' parts anew,
+    unless those come from a profile that was `refitted` to the same trials.
     """
 
     def __init__(
-        self, prior: Callable[[], "CostModel"] | None = None, thorough: bool = False
+        self,
+        prior: Callable[[], "CostModel"] | None = None,
+        thorough: bool = False,
+        refitted: bool = False,
     ) -> None:
-        self._prior, self._thorough = prior, thorough
+        self._prior, self._thorough, self._refitted = prior, thorough, refitted
         # By workload: features, the estimate, and the time.
         self._rows: dict[Hashable, list[tuple[Features, float, float | None]]] = defaultdict(list)
         self._offsets: dict[Hashable, float] = {}
@@ -108,7 +112,7 @@ class CostModel:
         best = np.array([np.nanmin(times[groups == number]) for number in numbers.values()])
         # Only the order of the fast ones matters.
         weights = np.nan_to_num(np.maximum(0.15, np.exp(2 * (best[groups] - times))), nan=1.0)
-        if self._thorough:
+        if self._thorough and not self._refitted:
             self._parts = PartWeights(rows, np.exp(times) / estimates_ms, weights)
         misses = times - self._expected(rows, estimates_ms)
         offsets = np.array([np.nanmedian(misses[groups == number]) for number in numbers.values()])

@@ -107,14 +107,14 @@ class Depthwise(Algorithm):
             )
         line *= 1 + price.depthwise_long * (self.width.kernel > _LONGEST_SHORT)
         tile = lines * line + price.depthwise_row * self.rows * self.wide + price.depthwise_tile
+        tile += price.depthwise_strips * self.rows * (self.config["order"] == "width")
         touched = lines * len(columns) + self.rows
         pitch = layer.x.spatial[-1] * ITEM_BYTES[layer.x.dtype]
         tile += touched * costs.crowding(touched, pitch) * price.crowded_load
         compute = math.prod(self.grid.busiest(cpu.threads)) * tile
         moved = image_bytes(layer) / cpu.threads
         memory = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
-        far = max(memory, costs.cold_cycles(cpu, moved))
-        waiting = 0 if self.config["prefetch"] else price.depthwise_plain * far
+        waiting = price.depthwise_cold * costs.cold_cycles(cpu, moved)
         # A tile takes one line of each pixel, and the hardware foresees only so many such streams.
         streams = max(0, len(columns) - 16 * self.width.dilation) * (self.vectors > 2)
         return costs.estimate(

@@ -145,7 +145,7 @@ class DirectPlan(Algorithm):
         step = panel_cycles(self.rows, self.columns, self.vectors) / self.panels
         step *= price.direct_step + price.direct_many_rows * max(0, self.rows - 11)
         step += _SPREADING * self.rows * (1 < self.fold < self.lanes)
-        return step + price.direct_turn / unroll + price.direct_vector * self.vectors
+        return step + price.direct_turn / unroll
 
     def _image_cycles(self, tiles: int, panels: int, byte_cycles: float) -> float:
         """A thread's wait for those inputs and outputs that the hardware cannot foresee."""
@@ -171,6 +171,7 @@ class DirectPlan(Algorithm):
         ending += sums * (price.direct_sum + math.log2(self.fold))
         block = taps / merged * price.direct_tap + ending
         compute = tiles * panels * (taps * self.steps * self._step_cycles() + self.blocks * block)
+        compute += price.direct_partial * tiles * panels * sums * (self.blocks - 1)
         compute *= self.grid.waiting(cpu.threads)
 
         spans = ceil_div(tiles, self.span)

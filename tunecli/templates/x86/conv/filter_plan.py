@@ -191,6 +191,7 @@ class FilterPlan(Algorithm):
             inner += items * (pixels + math.prod(self.spans)) * misses * price.crowded_load / 2
         summing, copying = self.item_cycles()
         compute = items * (price.filter_sum * summing + price.filter_copy * copying)
+        compute *= 1 + price.filter_full * (self.most_held < 3)
         return costs.estimate(cpu, compute, 0, memory + inner) | {
             "span": self.span,
             "block_in_l1": block / cpu.l1_bytes,

@@ -99,6 +99,8 @@ class Planar(Algorithm):
         strips = busiest(math.prod(self.grid), cpu.threads)
         moved, weights = image_bytes(layer) / cpu.threads, 4 * layer.weights / layer.groups
         gathered = self.steps * self.vectors * cpu.vector_bytes
+        if not self.gathers:  # the taps along the width then read the same lines
+            gathered = ceil_div(gathered * self.stride, self.width.kernel)
         images = costs.stream_cycles(cpu, moved, moved, image_bytes(layer))
         memory = images + costs.stream_cycles(cpu, strips * weights, weights, weights)
         memory += costs.stream_cycles(cpu, strips * self.row_tiles * gathered, gathered, gathered)

@@ -13,7 +13,7 @@ from tunecli.templates.x86.winograd.guarded import guard_cycles
 from tunecli.templates.x86.winograd.plan import WinogradPlan
 from tunecli.templates.x86.winograd.transforms import transform_cycles
 
-_NEAR_PAGES, _KNOWN_PAGES = 256, 2048  # whose addresses a core finds quickly, and finds at all
+_KNOWN_PAGES = 2048  # whose addresses a core finds without a walk through the page tables
 # Packing may add three times the weights for free, within these bounds. For a default, the bytes
 # beyond that count as if they were read from memory so many more times.
 _LEAST_FREE_BYTES, _MOST_FREE_BYTES, _PACKED_READS = 16 << 20, 24 << 20, 10
@@ -135,9 +135,15 @@ class Estimate:
             return 0.0
         weights = costs.cold_cycles(cpu, self.weights)
         exposed = max(0, price.winograd_cold_pass * weights - multiplying / self.blocks)
-        cached = share(1 - self.shared / cpu.l3_bytes)
-        first_block = price.winograd_first_block * exposed * (1 - 1 / self.blocks)
-        return first_block + price.winograd_cold_weights * weights * cached
+        cycles = price.winograd_first_block * exposed * (1 - 1 / self.blocks)
+        cycles += price.winograd_few_tiles * weights / self.block_tiles
+        cycles += price.winograd_cold_workspace * costs.cold_cycles(cpu, self.block)
+        if not self.plan.fetches("weights"):
+            cycles += price.winograd_cold_plain * weights
+        if not self.plan.fetches("images"):
+            images = costs.cold_cycles(cpu, self.image_bytes / cpu.threads)
+            cycles += price.winograd_cold_images * images
+        return cycles
 
     def scattering(self) -> float:
         """One point's operands lie all over the workspace: a run here, and a run there."""
@@ -151,12 +157,9 @@ class Estimate:
         pages = self.block_tiles * ceil_div(plan.tile_vectors, plan.run_vectors)
         pages *= min(1, plan.slots * run_bytes / PAGE_BYTES)
         lines = ceil_div(run_bytes, LINE_BYTES)
-        each = price.winograd_pages * lines * share(pages / _NEAR_PAGES)
-        each += price.winograd_many_pages * share(pages / _KNOWN_PAGES - 0.25)
-        partial_sums = self.visits * plan.rows * plan.columns * (plan.chunks - 1)
-        partial_sums *= share(self.block_tiles * plan.vectors * LINE_BYTES / cpu.l1_bytes)
+        each = price.winograd_many_pages * share(pages / _KNOWN_PAGES - 0.25)
         long_runs = math.log2(lines) * self.workspace / LINE_BYTES  # transforms fill them slowly
-        return runs * each + price.winograd_partial * partial_sums + price.winograd_run * long_runs
+        return runs * each + price.winograd_run * long_runs
 
     def sharing(self) -> float:
         """Lines that pass between cores."""

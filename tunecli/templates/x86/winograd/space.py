@@ -109,3 +109,8 @@ def add_knobs(space: Space, layer: Layer, cpu: Cpu, tolerance: float, paired: bo
         start["depth"] = min(depth, space.knobs["depth"][-1])
         space.also_start(**start, parallel="tiles", block=4)
         space.also_start(**start, parallel="channels", block=24, late=size > 2 and not paired)
+    # A small volume is bound by its weights, and does best with one axis untransformed. Changing
+    # which axis that is takes two moves, of which the first only loses.
+    if len(tiles) == 3:
+        depth = space.knobs["depth"][-1]
+        space.also_start(tile_d=2, tile_h=1, tile_w=2, parallel="channels", block=24, depth=depth)
