@@ -59,10 +59,13 @@ def test_xgboost_learns_what_no_constant_of_a_profile_can_say():
     assert learned < refitted - 0.03
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_with_a_wrong_profile_40_trials_come_near_the_best(seed):
+def test_with_a_wrong_profile_40_trials_come_near_the_best_and_xgboost_helps():
     wide = [contest for contest in cold_contests() if len(contest.times_ms) >= WIDE]
-    assert len(wide) == 5 and mean(searched(wide, wrong(ZEN3, seed), "xgb", seed)) < 1.03
+    with_it, without = (
+        mean(r for seed in range(6) for r in searched(wide, wrong(ZEN3, seed), search, seed))
+        for search in ("xgb", "xgb without XGBoost")
+    )
+    assert len(wide) == 5 and with_it < 1.03 and with_it < without - 0.002
 
 
 def test_on_layers_that_it_was_not_fitted_to_the_zen_3s_profile_chooses_nearly_the_best():
