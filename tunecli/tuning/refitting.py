@@ -19,8 +19,10 @@ from tunecli.ops.workload import Workload
 from tunecli.templates import templates
 
 # Those whose estimates a profile prices.
-PRICED = "x86.direct", "x86.depthwise", "x86.winograd", "x86.paired"
-PRICED += "x86.filter", "x86.overlap", "x86.planar"
+PRICED = tuple(
+    f"x86.{name}"
+    for name in ("direct", "depthwise", "winograd", "paired", "filter", "overlap", "planar")
+)
 
 _OWN_LEVEL = 0.7  # so much of a contest's mean error is forgiven, as the order matters most
 _OUTLIER = 0.05  # a larger error counts only linearly
