@@ -20,7 +20,7 @@ _LEAST_FREE_BYTES, _MOST_FREE_BYTES, _PACKED_READS = 16 << 20, 24 << 20, 10
 # Speech is uneven within a tile, so the guard doubts some outputs of a plan that has no slack. A
 # default pays for this share of plain sums. In pictures there are too few to count.
 _DOUBTED_IN_SOUND = 0.02
-_DOUBTED_IN_WAVEFORMS = 0.5  # which strided layers shorten, and whose loudness changes far faster
+_DOUBTED_IN_WAVEFORMS = 1.0  # which strided layers shorten, and whose loudness changes far faster
 _UNPAIRED_COST = 0.06  # of the products: trained weights and sparse inputs leave tiles unpaired
 _UNSPILLED_POINTS = 6  # along one axis, whose transform fits in 16 registers
 
@@ -186,7 +186,7 @@ class Estimate:
         plain_cycles = layer.flops / (4 * plan.lanes * self.cpu.threads)  # two FMAs in each
         shortens = layer.windows[0].stride > 1 and not layer.windows[0].transposed
         doubted = _DOUBTED_IN_WAVEFORMS if shortens else _DOUBTED_IN_SOUND
-        return doubted / plan.slack * plain_cycles
+        return doubted / plan.guard_slack * plain_cycles
 
     def unpairing(self, multiplying: float) -> float:
         """The plain steps that real data will ask for."""

@@ -163,6 +163,11 @@ class WinogradPlan(Algorithm):
         return (allowed / self.rounding) ** 2
 
     @property
+    def guard_slack(self) -> float:
+        """What the products leave of it for uneven data."""
+        return self.slack / (pairing.USUAL_ROUNDING**2 if self.paired else 1)
+
+    @property
     def room(self) -> int:
         """The most vectors that a tile holds between two passes of a transform."""
         return math.prod(max(*a.a.shape, *a.b.shape, *a.g.shape) for a in self.axes)

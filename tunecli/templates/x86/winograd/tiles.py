@@ -26,7 +26,6 @@ from tunecli.templates.x86.emit.parts import apart
 from tunecli.templates.x86.winograd import space as winograd_space
 from tunecli.templates.x86.winograd.estimate import Estimate
 from tunecli.templates.x86.winograd.guarded import Guard
-from tunecli.templates.x86.winograd.pairing import USUAL_ROUNDING
 from tunecli.templates.x86.winograd.placement import Index, TilePlacement
 from tunecli.templates.x86.winograd.plan import WinogradPlan
 from tunecli.templates.x86.winograd.product import Product
@@ -61,8 +60,7 @@ class Winograd(WinogradPlan):
 
     @cached_property
     def guard(self) -> Guard | None:
-        slack = self.slack / (USUAL_ROUNDING**2 if self.paired else 1)
-        return Guard(self.layer, self.cpu, self.axes, slack) if self.guarded else None
+        return Guard(self.layer, self.cpu, self.axes, self.guard_slack) if self.guarded else None
 
     def _point(self, index: Index) -> Expr:
         return ravel(index, [axis.points for axis in self.axes])
