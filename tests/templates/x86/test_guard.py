@@ -34,6 +34,11 @@ LAYERS = {
         "winograd",
         {"nest": 3, "tile_w": 3, "piece_w": 11},
     ),
+    "long": (
+        conv("conv2d", [2, 9, 500, 3], 20, [3, 51], stride=[1, 4], padding=[1, 20]),
+        "winograd",
+        {},
+    ),
     "padded taps": (
         conv("conv1d", [1, 300, 16], 16, 3, stride=2),
         "winograd",

@@ -10,7 +10,8 @@ and its sums go straight to the output.
 from functools import partial
 
 from tunecli.core.machine import Cpu
-from tunecli.ops.conv.layer import Layer, View
+from tunecli.core.space import Space
+from tunecli.ops.conv.layer import Layer, LayeredOp, View
 from tunecli.templates.tir import Expr, Memory
 from tunecli.templates.x86.conv.algorithm import LayerTemplate, flattened
 from tunecli.templates.x86.emit.epilogue import Epilogue, Output
@@ -231,3 +232,9 @@ class PairedTemplate(LayerTemplate):
     variable = True
     algorithm = Paired
     effective = True
+
+    def space(self, op: LayeredOp, target: Cpu, tolerance: float) -> Space:
+        space = super().space(op, target, tolerance)
+        # The estimate is of one size. With 16 registers, short inputs lose more than that gains.
+        space.untimed = bool(op.symbols) and target.registers <= 16
+        return space

@@ -11,6 +11,7 @@ for each stretch of outputs:                 of one phase, if the layer is trans
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from tunecli.core.machine import Cpu
 from tunecli.core.sizes import usual
@@ -29,6 +30,7 @@ _ROWS = 6
 _STRETCH = 32 * _ROWS
 _ENOUGH_ITEMS = 256  # to keep many cores busy, though the doubted outputs lie close together
 _LONG_SUM = 64  # channels, from which each tap is summed apart and so rounds less
+_LONG_KERNEL, _RUN = 12, 128  # taps; and the steps of such a kernel that are summed apart
 _OUTSIDE = -(1 << 40)  # a place that no tap brings back into the image
 
 
@@ -43,13 +45,14 @@ class Repair:
         self.steps = [1 if w.transposed else w.stride for w in layer.windows]
         # Its inputs are read again for each panel, so they should stay in the cache.
         self.stretch = _STRETCH // 4 if math.prod(self.steps) > 4 else _STRETCH
+        self._zeros = layer.in_channels * layer.windows[-1].kernel  # for a line outside the image
         self.turns = [layer.batch, *map(ceil_div, layer.out_size, self.phases)]
 
     def reserve(self, frame: Frame) -> None:
         layer, width, region = self.layer, self.vectors * self.lanes, self.layer.region
         size = layer.groups * self.panels * layer.taps * layer.in_channels * width
         frame.reserve(region("plain"), "float32", size, "packed")
-        frame.reserve(region("zeros"), layer.x.dtype, layer.in_channels, "packed")
+        frame.reserve(region("zeros"), layer.x.dtype, self._zeros, "packed")
         frame.reserve(region("list"), "int64", self.stretch * (2 + len(layer.windows)), "private")
         frame.reserve(region("totals"), "float32", _ROWS * width, "private")
 
@@ -75,8 +78,8 @@ class Repair:
             used = f.lanes(lanes, column * lanes, layer.out_channels, column < self.columns)
             value = f.load(f.memory(w.name), w.at(column * lanes, group, c, taps), used, w.outer)
             f.store(self.weights(f, group, column, ravel(taps, kernel), c), 0, value)
-        with f.when(group + column < 1):
-            f.store(f.memory(layer.region("zeros")), c, f.const(0, "float32"))
+        with f.when(group + column < 1), f.loop(kernel[-1]) as tap:
+            f.store(f.memory(layer.region("zeros")), c * kernel[-1] + tap, f.const(0, "float32"))
 
     def run(self, f: Function, everything: Expr) -> None:
         """With `everything`, the fast kernel has not run, and the trusted outputs are due too."""
@@ -154,23 +157,48 @@ class Repair:
 
         with f.loop(_ROWS * self.vectors) as index:
             f.store(totals, index * lanes, zero)
-        with self._taps(f, phase, entries, zeros) as (tap, pixels):
-            weights = self.weights(f, group, panel * self.vectors, tap, 0)
-            for c in unrolled(f, layer.in_channels, 2):
-                tile.step(
-                    lambda r: f.splat(f.load(x, pixels[r] + c, 1), lanes),  # noqa: B023
-                    lambda v: f.load(weights, (c * self.vectors + v) * lanes, lanes),  # noqa: B023
-                )
-            if layer.in_channels >= _LONG_SUM:
+        for runs_on in f.branches(self._runs_on(f, entries)):
+            steps = layer.in_channels * (layer.windows[-1].kernel if runs_on else 1)
+            with self._taps(f, phase, entries, zeros, runs_on) as (tap, pixels):
+                weights = self.weights(f, group, panel * self.vectors, tap, 0)
+                with f.loop(ceil_div(steps, _RUN) if runs_on else 1) as part:
+                    first = f.let(part * _RUN)
+                    count = f.let(f.min(steps - first, _RUN)) if runs_on else steps
+                    for step in unrolled(f, count, 2):
+                        c = first + step
+                        tile.step(
+                            lambda r: f.splat(f.load(x, pixels[r] + c, 1), lanes),  # noqa: B023
+                            lambda v: f.load(weights, (c * self.vectors + v) * lanes, lanes),  # noqa: B023
+                        )
+                    if steps >= _LONG_SUM:
+                        flush()
+            if steps < _LONG_SUM:
                 flush()
-        if layer.in_channels < _LONG_SUM:
-            flush()
+
+    def _runs_on(self, f: Function, entries: list[Memory]) -> Expr:
+        """Whether each entry's taps along the width and their channels are one run of the input.
+
+        That is asked only of a long kernel on few channels, whose taps would set the pace.
+        """
+        layer, width = self.layer, self.layer.windows[-1]
+        adjoining = layer.x.spatial[-1] == layer.in_channels and width.dilation == 1
+        if (
+            width.transposed
+            or not adjoining
+            or width.kernel <= max(_LONG_KERNEL, layer.in_channels)
+        ):
+            return False
+        starts = [f.let(f.read(entry, 1 + len(self.steps)) - width.before) for entry in entries]
+        return f.all(*(f.all(start >= 0, start + width.kernel <= width.size) for start in starts))
 
     @contextlib.contextmanager
     def _taps(
-        self, f: Function, phase: Sequence[Expr], entries: list[Memory], zeros: Expr
+        self, f: Function, phase: Sequence[Expr], entries: list[Memory], zeros: Expr, runs_on: bool
     ) -> Iterator[tuple[Expr, list[Expr]]]:
-        """Loops over the phase's taps. Gives each one's number, and its pixel for each entry."""
+        """Loops over the phase's taps. Gives each one's number, and its pixel for each entry.
+
+        With `runs_on`, the width has only its first tap.
+        """
         layer, taps, shifts = self.layer, [], []
         *outer, width = layer.windows
         with contextlib.ExitStack() as nest:
@@ -183,7 +211,8 @@ class Repair:
                 places = [f.read(entry, 2 + d) + shift for d, shift in enumerate(shifts)]
                 inside = f.all(*map(f.within, places, layer.in_size))
                 columns.append(f.let(f.select(inside, f.read(entry, 2 + len(outer)), _OUTSIDE)))
-            tap, shift = nest.enter_context(tap_loop(f, width, phase[-1], padded=True))
+            along = replace(width, kernel=1) if runs_on else width
+            tap, shift = nest.enter_context(tap_loop(f, along, phase[-1], padded=True))
             move = f.let(layer.x.at(0, 0, 0, [*shifts, shift]))
             pixels = [
                 f.let(
