@@ -175,6 +175,15 @@ def test_a_kernel_holds_a_second_plan_where_the_tuned_one_would_be_mostly_empty(
     assert_right_at_every_size(op, [("two plans", kernel)])
 
 
+def test_a_short_input_gets_a_plan_that_keeps_both_threads_busy():
+    shape = {"layout": "NWC", "input": [1, 128, 192], "variable": ["W"], "out_channels": 768}
+    op, target = make_op(op="conv1d", kernel=3, padding=1, **shape), cpu("x86:znver3")
+    config = spaces_for(op, target)["x86.winograd"].default
+    config |= {"tile_w": 8, "piece_w": 3, "rows": 4, "vectors": 3, "parallel": "tiles"}
+    step = planned_by_size(Winograd, op, lambda own: own.lowered()[0], target, config)
+    assert any(plan.grid.cuts(2).channel_homes == 2 for _, plan in step.options)
+
+
 def test_scratch_follows_the_size():
     op = operator(f"op: {CONV}, padding: 1, variable: W")
     ((_, kernel),) = kernels(op, only="direct")

@@ -51,6 +51,15 @@ def _rounds(step: Any) -> Extent:
     return ceil_div(math.prod(grid), threads)
 
 
+def _idling(planned: Any, running: Any) -> float:
+    """A plan for few pixels shares out the channels instead. One made for more pixels does not."""
+    if not isinstance(planned.grid, PieceGrid):
+        return 1
+    own, other = (step.grid.cuts(step.cpu.threads) for step in (planned, running))
+    busy = min(other.pixel_homes, usual(planned.grid.pixels.items)) * other.channel_homes
+    return max(1, own.pixel_homes * own.channel_homes / busy)
+
+
 def planned_by_size(
     algorithm: Any, op: Freeable, layer_of: Callable[[Any], Layer], cpu: Cpu, config: Config
 ) -> Step:
@@ -61,7 +70,9 @@ def planned_by_size(
 
     def estimate_ms(own: Config, factor: float) -> float:
         launch_ms = costs.in_ms(cpu, cpu.profile.launch)
-        return algorithm(at(factor), cpu, own).model()["estimate_ms"] - launch_ms
+        step = algorithm(at(factor), cpu, own)
+        idling = _idling(step, tuned) if own is config else 1
+        return (step.model()["estimate_ms"] - launch_ms) * idling
 
     def time_ns(step: Any, factor: float) -> Extent:
         """A straight line in its rounds, through the estimates at this size and the tuned one."""
