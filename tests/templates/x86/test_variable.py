@@ -7,6 +7,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from operator_kernels import best_kernel, cpu, kernels, operator, run
+from random_ops import make_op, spaces_for
 
 from tunecli import load
 from tunecli.core.errors import InputError
@@ -20,6 +21,8 @@ from tunecli.spec.workloads import workload_from
 from tunecli.targets.backend import describe
 from tunecli.targets.x86 import backend
 from tunecli.templates import templates
+from tunecli.templates.x86.conv.by_size import planned_by_size
+from tunecli.templates.x86.winograd.tiles import Winograd
 
 CONV = "conv1d, layout: NWC, input: [1, 20, 4], out_channels: 8, kernel: 3"
 # The template, and a workload for it.
@@ -177,7 +180,7 @@ def test_a_kernel_holds_a_second_plan_where_the_tuned_one_would_be_mostly_empty(
 
 def test_a_short_input_gets_a_plan_that_keeps_both_threads_busy():
     shape = {"layout": "NWC", "input": [1, 128, 192], "variable": ["W"], "out_channels": 768}
-    op, target = make_op(op="conv1d", kernel=3, padding=1, **shape), cpu("x86:znver3")
+    op, target = make_op(op="conv1d", kernel=3, padding=1, **shape), describe("x86:znver3", 2)
     config = spaces_for(op, target)["x86.winograd"].default
     config |= {"tile_w": 8, "piece_w": 3, "rows": 4, "vectors": 3, "parallel": "tiles"}
     step = planned_by_size(Winograd, op, lambda own: own.lowered()[0], target, config)
