@@ -21,7 +21,7 @@ class Space:
 
     def __init__(self) -> None:
         self.knobs: dict[str, tuple[Any, ...]] = {}
-        self.untimed = False  # no machine has borne out its estimate, so it is no one's default
+        self.untimed = False  # timings have not borne out its estimate, so it is no one's default
         self._start: Config = {}
         self._other_starts: list[Config] = []
         self._constraints: list[tuple[str, Callable[[Config], bool]]] = []

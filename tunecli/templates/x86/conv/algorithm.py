@@ -212,9 +212,6 @@ class LayerTemplate(Template):
         space.model(lambda _: around)
         if op.symbols:
             space.knob(ALLOWED_ERROR, [tolerance])
-            # On a short input, threads that share out the pixels each wait for all the weights.
-            waiting_ms = costs.in_ms(target, costs.cold_cycles(target, 4 * op.lowered()[0].weights))
-            space.model(lambda c: {"surcharge_ms": waiting_ms * (c.get("parallel") == "tiles")})
         return space
 
     def build(self, op: LayeredOp, target: Cpu, config: Config) -> Program:

@@ -13,7 +13,7 @@ from tunecli.core.machine import Cpu
 from tunecli.core.space import Space
 from tunecli.ops.conv.layer import Layer, LayeredOp, View
 from tunecli.templates.tir import Expr, Memory
-from tunecli.templates.x86.conv.algorithm import LayerTemplate, flattened
+from tunecli.templates.x86.conv.algorithm import flattened
 from tunecli.templates.x86.emit.epilogue import Epilogue, Output
 from tunecli.templates.x86.emit.frame import Frame, Function, Range
 from tunecli.templates.x86.emit.multiply import Loader, RegisterTile, unrolled
@@ -22,7 +22,7 @@ from tunecli.templates.x86.winograd import space as winograd_space
 from tunecli.templates.x86.winograd.pairing import RUN, UNROLLED, Pairing, Row
 from tunecli.templates.x86.winograd.placement import TilePlacement
 from tunecli.templates.x86.winograd.product import Chunk, Product
-from tunecli.templates.x86.winograd.tiles import Winograd
+from tunecli.templates.x86.winograd.tiles import Winograd, WinogradTemplate
 
 _LEAST_WEIGHTS = 32 * 128  # to pay for scaling a row
 
@@ -227,11 +227,9 @@ class Paired(Winograd):
         return f.memory(self.region("points")) + f.let(at)
 
 
-class PairedTemplate(LayerTemplate):
+class PairedTemplate(WinogradTemplate):
     name = "x86.paired"
-    variable = True
     algorithm = Paired
-    effective = True
 
     def space(self, op: LayeredOp, target: Cpu, tolerance: float) -> Space:
         space = super().space(op, target, tolerance)

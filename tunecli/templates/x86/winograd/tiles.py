@@ -16,10 +16,11 @@ from functools import cached_property
 
 from tunecli.core.machine import Cpu
 from tunecli.core.space import Space
-from tunecli.ops.conv.layer import Layer, View
+from tunecli.ops.conv.layer import Layer, LayeredOp, View
 from tunecli.templates.step import Area
 from tunecli.templates.tir import Expr, Memory, ravel
 from tunecli.templates.x86.conv.algorithm import LayerTemplate
+from tunecli.templates.x86.emit import costs
 from tunecli.templates.x86.emit.epilogue import Epilogue, Output
 from tunecli.templates.x86.emit.frame import Frame, Function, Range
 from tunecli.templates.x86.emit.parts import apart
@@ -286,3 +287,10 @@ class WinogradTemplate(LayerTemplate):
     variable = True
     algorithm = Winograd
     effective = True
+
+    def space(self, op: LayeredOp, target: Cpu, tolerance: float) -> Space:
+        space = super().space(op, target, tolerance)
+        if op.symbols:  # on a short input, threads that share out tiles each wait for all weights
+            waiting_ms = costs.in_ms(target, costs.cold_cycles(target, 4 * op.lowered()[0].weights))
+            space.model(lambda c: {"surcharge_ms": waiting_ms * (c["parallel"] == "tiles")})
+        return space
