@@ -19,7 +19,8 @@ from tunecli.ops.maths import StatementMaths
 from tunecli.ops.tensor.norms import GroupNorm, InstanceNorm, LayerNorm, Norm
 from tunecli.templates.base import Program, Template
 from tunecli.templates.cuda.emit import cost
-from tunecli.templates.cuda.emit.frame import MOST_ELEMENTS, Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import MOST_ELEMENTS, Launch
 from tunecli.templates.cuda.emit.views import widest
 from tunecli.templates.tir import Expr, Memory, ceil_div
 

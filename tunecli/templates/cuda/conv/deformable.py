@@ -13,7 +13,8 @@ from tunecli.ops.maths import Expr, Maths
 from tunecli.ops.sampling.points import define_sampler
 from tunecli.templates.base import Program, Template
 from tunecli.templates.cuda.conv.method import Method, Task
-from tunecli.templates.cuda.emit.frame import MOST_ELEMENTS, Frame
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import MOST_ELEMENTS
 from tunecli.templates.cuda.emit.views import emit_repack
 from tunecli.templates.cuda.generic.template import tile_space
 from tunecli.templates.cuda.generic.tile_cost import sampling

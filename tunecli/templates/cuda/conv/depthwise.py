@@ -15,7 +15,8 @@ from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer, Window
 from tunecli.templates.cuda.conv.method import Method, Task
 from tunecli.templates.cuda.emit import cost
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.views import finish, vector_width
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 

@@ -11,7 +11,8 @@ from tunecli.ops.conv.gradient import BackwardWeight
 from tunecli.ops.conv.layer import Layer, LayeredOp, Window
 from tunecli.templates.base import Program, Template
 from tunecli.templates.cuda.emit.cost import tensor_bytes
-from tunecli.templates.cuda.emit.frame import MOST_ELEMENTS, Frame
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import MOST_ELEMENTS
 from tunecli.templates.cuda.product.walk import Borders, walk
 
 

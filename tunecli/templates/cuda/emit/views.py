@@ -9,7 +9,8 @@ from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer, View
 from tunecli.ops.formula import X
 from tunecli.ops.maths import StatementMaths
-from tunecli.templates.cuda.emit.frame import VECTOR_BYTES, Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import VECTOR_BYTES, Launch
 from tunecli.templates.tir import Expr, Memory, round_up
 
 

@@ -9,7 +9,8 @@ from typing import Any
 
 from tunecli.core.space import Config
 from tunecli.core.tensors import Tensor
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.generic.stages import Element, Loop, Thread, alignment, kernels_of
 from tunecli.templates.cuda.generic.values import ScalarValue, post_order
 from tunecli.templates.tir import Expr, Memory, ceil_div

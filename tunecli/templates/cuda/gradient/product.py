@@ -17,7 +17,8 @@ from tunecli.ops.conv.layer import Layer, View, Window
 from tunecli.templates.base import Program, Template
 from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit import cost
-from tunecli.templates.cuda.emit.frame import MOST_ELEMENTS, Frame
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import MOST_ELEMENTS
 from tunecli.templates.cuda.emit.views import emit_repack, position, repacked, vector_width, widest
 from tunecli.templates.cuda.product.block import Block, Fetch, Product
 from tunecli.templates.cuda.product.engine import Engine

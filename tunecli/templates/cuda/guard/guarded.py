@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
 from tunecli.templates.bilinear import Axis
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.side import SideJob
 from tunecli.templates.cuda.guard.judge import Judge
 from tunecli.templates.cuda.guard.repair import Repair

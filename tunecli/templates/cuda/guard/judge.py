@@ -14,7 +14,7 @@ import numpy as np
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
 from tunecli.templates.bilinear import Axis
-from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 
 _MOST_AT_ONCE = 10  # inputs or outputs along the last axis that a thread holds

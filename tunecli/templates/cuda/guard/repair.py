@@ -13,7 +13,8 @@ from tunecli.core.machine import Gpu
 from tunecli.core.space import Config
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.views import finish, position
 from tunecli.templates.cuda.guard.weights import VECTOR
 from tunecli.templates.cuda.product.block import Block, Product

@@ -6,7 +6,7 @@ from operator import add
 
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
-from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.views import position
 from tunecli.templates.cuda.guard.weights import VECTOR, Weighing
 from tunecli.templates.guard import ChannelWeights, PixelSums

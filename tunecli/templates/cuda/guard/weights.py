@@ -13,7 +13,8 @@ from operator import add
 
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import guard
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.guard import ChannelWeights
 from tunecli.templates.tir import Expr, Memory, ravel, round_up
 

@@ -5,7 +5,7 @@ import math
 from tunecli.core.machine import Gpu
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.templates.cuda.emit import cost
-from tunecli.templates.cuda.emit.frame import MOST_ELEMENTS
+from tunecli.templates.cuda.emit.launch import MOST_ELEMENTS
 from tunecli.templates.cuda.product.plan import Plan
 from tunecli.templates.cuda.product.relay import RelayedProduct
 from tunecli.templates.cuda.product.relay_estimate import relayed_cycles

@@ -12,7 +12,7 @@ from tunecli.core.machine import Gpu
 from tunecli.core.space import Config, Space
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.conv.method import Task
-from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.product.engine import Engine
 from tunecli.templates.cuda.product.implicit import Implicit
 from tunecli.templates.tir import Expr, Memory

@@ -16,7 +16,7 @@ from tunecli.core.space import Config, Space
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates import bilinear
 from tunecli.templates.cuda.conv.method import Task
-from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.product.held import (
     LINE,
     HeldRows,

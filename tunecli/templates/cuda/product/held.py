@@ -18,7 +18,7 @@ from tunecli.core.machine import Gpu
 from tunecli.core.space import Config, Space
 from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit import ptx
-from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.product.engine import Engine
 from tunecli.templates.tir import Expr, Memory, ceil_div, round_up
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from tunecli.ops.conv.layer import Layer
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.product.plan import Plan
 from tunecli.templates.cuda.product.walk import split_tap
 from tunecli.templates.tir import Expr

@@ -7,7 +7,7 @@ from functools import cached_property
 from tunecli.core.space import Config
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
-from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.views import (
     vector_width,
 )

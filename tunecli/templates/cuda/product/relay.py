@@ -12,7 +12,8 @@ from functools import cached_property
 from tunecli.core.space import Config
 from tunecli.core.tensors import ITEM_BYTES
 from tunecli.ops.conv.layer import Layer
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.product.block import Block, Product
 from tunecli.templates.cuda.product.engine import Engine
 from tunecli.templates.cuda.product.plan import Shape

@@ -18,7 +18,8 @@ from tunecli.core.space import Config, Space
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.conv.method import Method, Task
 from tunecli.templates.cuda.emit import cost
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.views import emit_repack, position, repacked, vector_width
 from tunecli.templates.cuda.guard.survey import pixels_of, survey_lanes, survey_pixel
 from tunecli.templates.cuda.guard.weights import VECTOR, Weighing

@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from tunecli.core.space import Config
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.conv.method import Task
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.product.block import Block, Product
 from tunecli.templates.cuda.product.halves import Halved
 from tunecli.templates.cuda.product.held import LINE, HeldRows, Term, block_of

@@ -13,7 +13,7 @@ from tunecli.core.space import Config, Space
 from tunecli.ops.conv.layer import Layer
 from tunecli.templates.cuda.conv.method import Task
 from tunecli.templates.cuda.emit import ptx
-from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.views import widest
 from tunecli.templates.cuda.product.engine import Engine
 from tunecli.templates.cuda.product.implicit import Implicit

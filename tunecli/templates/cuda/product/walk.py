@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 
 from tunecli.ops.conv.layer import Window
-from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.tir import Expr, ceil_div
 
 

@@ -16,7 +16,8 @@ from tunecli.ops.conv.layer import Layer
 from tunecli.templates import bilinear
 from tunecli.templates.cuda.conv.method import Method, Task
 from tunecli.templates.cuda.emit import cost
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.views import emit_repack, repacked
 from tunecli.templates.cuda.guard.guarded import Guard
 from tunecli.templates.cuda.product.block import Product

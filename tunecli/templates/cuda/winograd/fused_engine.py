@@ -18,7 +18,7 @@ import numpy as np
 
 from tunecli.core.machine import Gpu
 from tunecli.templates.bilinear import Axis
-from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.product.scaled import Scaled
 from tunecli.templates.cuda.winograd.transforms import transformed
 from tunecli.templates.tir import Expr, Memory, round_up

@@ -9,7 +9,7 @@ from dataclasses import replace
 from tunecli.core.space import Config
 from tunecli.ops.conv.layer import Layer, Window
 from tunecli.templates.bilinear import Axis
-from tunecli.templates.cuda.emit.frame import Launch
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.views import finish
 from tunecli.templates.cuda.product.block import Block, Product
 from tunecli.templates.cuda.product.input_rows import InputRows

@@ -10,7 +10,8 @@ from tunecli.ops.conv.layer import Layer
 from tunecli.templates import bilinear
 from tunecli.templates.cuda.conv.method import Method, Task
 from tunecli.templates.cuda.emit import cost
-from tunecli.templates.cuda.emit.frame import MOST_ELEMENTS, Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import MOST_ELEMENTS, Launch
 from tunecli.templates.cuda.emit.views import emit_repack, emit_total, into_parts
 from tunecli.templates.cuda.guard.guarded import Guard
 from tunecli.templates.cuda.product.estimate import product_model, resident

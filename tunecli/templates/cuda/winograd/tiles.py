@@ -17,7 +17,8 @@ from tunecli.core.space import Config
 from tunecli.ops.conv.layer import Layer, View, Window
 from tunecli.templates import bilinear
 from tunecli.templates.bilinear import Axis, Grid
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.side import SideJob
 from tunecli.templates.cuda.emit.views import dense_view, finish, vector_width
 from tunecli.templates.cuda.product.block import Product

@@ -15,7 +15,8 @@ import numpy as np
 from tunecli.core.machine import Gpu
 from tunecli.templates.bilinear import apply_matrix
 from tunecli.templates.cuda.emit import cost
-from tunecli.templates.cuda.emit.frame import Frame, Launch
+from tunecli.templates.cuda.emit.frame import Frame
+from tunecli.templates.cuda.emit.launch import Launch
 from tunecli.templates.cuda.emit.side import SideJob
 from tunecli.templates.tir import Expr, Memory, ceil_div, ravel
 
