@@ -83,6 +83,8 @@ class Depthwise(Algorithm):
         space.knob("vectors", [1, 2] if plain and layer.groups > 8 else [1])
         space.couple("rows", "vectors")
         space.require("the sums fit", lambda c: c["rows"] * c["vectors"] <= cpu.registers - 4)
+        # A wide vector that the groups do not fill has every load masked.
+        space.prefer(lambda c: c["vectors"] == 1 or layer.groups % 16 == 0)
         space.knob("order", ["channels", "width"])  # which of the two changes fastest
         space.knob("prefetch", [False, True])
 

@@ -109,6 +109,10 @@ class DirectPlan(Algorithm):
         steps, spare = ceil_div(layer.in_channels, dot.width), 1 + (dot.operand == "int16")
         add_register_tile(space, cpu, _phases(layer.windows[-1])[1], columns, spare)
         space.couple("fold", "rows", "vectors")
+        # Once several vectors are full, more folding only loads more for each multiply-add.
+        filling = (n for n in folds if n * layer.out_channels % lanes == 0)
+        enough = next((n for n in filling if n * layer.out_channels > lanes), lanes)
+        space.prefer(lambda c: c["fold"] <= enough)
         space.require(
             "every vector of a panel holds output channels",
             lambda c: (c["vectors"] - 1) * lanes < layer.out_channels * c["fold"],
